@@ -1,0 +1,43 @@
+"""Make a PyTorch optimizer distributed in one line: see `wrap`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from distopt.errors import CheckpointError, CommunicationError, DistoptError, StrategyError
+
+if TYPE_CHECKING:
+    from distopt import functional, optim
+    from distopt.runtime.optimizer import DistributedOptimizer
+    from distopt.runtime.wrap import wrap
+    from distopt.strategy import Strategy
+
+__all__ = [
+    "CheckpointError",
+    "CommunicationError",
+    "DistoptError",
+    "DistributedOptimizer",
+    "Strategy",
+    "StrategyError",
+    "functional",
+    "optim",
+    "wrap",
+]
+
+# Loaded on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "DistributedOptimizer": "distopt.runtime.optimizer",
+    "Strategy": "distopt.strategy",
+    "wrap": "distopt.runtime.wrap",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return import_module(f"distopt.{name}")
+    raise AttributeError(f"module 'distopt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
