@@ -1,1 +1,0 @@
-"""Every private or renamed torch name that distopt uses, so that a new torch breaks one file at most."""
