@@ -1,0 +1,234 @@
+"""Read a YAML or JSON file into a tree that remembers its lines.
+
+The tree is built from the parser's events. So the limits apply while reading, an alias is never
+expanded before it is counted, and no tag can reach a constructor.
+"""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
+
+from distopt.errors import StrategyError
+from distopt.strategy.tree import MAX_DEPTH, MAX_VALUES, Node
+from distopt.strategy.values import SWITCHES, comma_advice, parse_number, show
+
+MAX_BYTES = 2**20
+
+_CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+_NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)")
+# Editors show these as blanks, or not at all, while YAML takes them for letters or line breaks.
+_FALSE_BLANKS = re.compile("[\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000\ufeff]")
+
+
+def read(path: str | os.PathLike[str]) -> Node:
+    """The file's content; an empty mapping if it has none."""
+    name = os.fspath(path)
+    text = _decode(_load(name), name)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The parser's remarks on YAML versions.
+            return _Builder(name, text).document()
+    # The parser asserts on a %YAML directive that it does not know, and overflows on a huge escape.
+    except (YAMLError, AssertionError, ValueError, OverflowError) as error:
+        raise _syntax_error(error, name, text) from None
+
+
+def _load(name: str) -> bytes:
+    try:
+        with open(name, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise StrategyError(
+            f"{name}: there is no such strategy file.{_similar_file(Path(name))} "
+            f"Give a path that is absolute or starts from {Path.cwd()}."
+        ) from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise StrategyError(f"{name}: cannot be read ({reason}). Give the path of a YAML file.") from None
+    if len(data) > MAX_BYTES:
+        raise StrategyError(f"{name}: the file is over 1 MB. Check that this is the strategy file.")
+    return data
+
+
+def _similar_file(path: Path) -> str:
+    try:
+        close = get_close_matches(path.name, os.listdir(path.parent), n=1)
+    except OSError:
+        return ""
+    return f" Did you mean {path.with_name(close[0])}?" if close else ""
+
+
+def _decode(data: bytes, name: str) -> str:
+    # YAML and JSON recognise UTF-8, -16 and -32 by the same rule.
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        if not encoding.startswith("utf-8"):
+            raise StrategyError(f"{name}: the file is not valid text. Save it as UTF-8.") from None
+        # Keys are ASCII, so a legacy code page shows only in comments, or in a pattern that then fails.
+        text = data.decode("cp1252", errors="replace")
+    lines = re.split(r"\r\n|\r|\n", _FALSE_BLANKS.sub(" ", text.removesuffix("\x1a")))
+    return "\n".join(line.rstrip(" \t") for line in lines)
+
+
+def _syntax_error(error: Exception, name: str, text: str) -> StrategyError:
+    if isinstance(error, ReaderError):
+        line = text.count("\n", 0, error.position) + 1
+        return StrategyError(
+            f"{name}:{line}: the control character U+{error.character:04X} is not allowed. "
+            "Remove it, or check that this is a text file."
+        )
+    if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
+        return StrategyError(f"{name}: this is not valid YAML ({error}). Correct the syntax.")
+    line = error.problem_mark.line + 1
+    source = "".join(text.split("\n")[line - 1 : line])
+    if "\t" in source.partition("#")[0]:
+        return StrategyError(f"{name}:{line}: YAML does not allow a tab here. Replace tabs with spaces.")
+    if "alias" in (error.context or ""):
+        return StrategyError(f'{name}:{line}: a bare * starts an alias. Put a pattern in quotes: "*.bias".')
+    start = error.context_mark.line + 1 if error.context_mark else line
+    context = f" ({error.context}, from line {start})" if start != line else ""
+    return StrategyError(
+        f"{name}:{line}: this is not valid YAML: {error.problem}{context}. "
+        "Check the indentation, brackets and quotes, and that a space follows each colon."
+    )
+
+
+def _scalar(event: events.ScalarEvent) -> Any:
+    text = event.value
+    if event.style or str(event.tag).endswith(":str"):
+        return text
+    word = text.lower()
+    if word in ("", "~", "null"):
+        return None
+    if word in SWITCHES:
+        return SWITCHES[word]
+    if _NOT_FINITE.fullmatch(word):
+        return float(word.replace(".", ""))
+    number = parse_number(text)
+    return text if number is None else number
+
+
+class _Builder:
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self.text = text
+        self.events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        # Per anchor: its value, how many values that holds, and how deep they go.
+        self.anchors: dict[str, tuple[Any, int, int]] = {}
+        self.count = 0
+        self.deepest = 0
+
+    def document(self) -> Node:
+        root = None
+        for event in self.events:
+            if isinstance(event, events.NodeEvent):
+                node = self._node(event, depth=0)
+                if node.value is None:
+                    continue
+                if root is not None:
+                    raise self._error(event, "a second YAML document starts here. Remove the --- above it.")
+                root = node
+        return root or Node({}, self.name)
+
+    def _where(self, event: Any) -> str:
+        return f"{self.name}:{event.start_mark.line + 1}"
+
+    def _error(self, event: Any, message: str) -> StrategyError:
+        return StrategyError(f"{self._where(event)}: {message}")
+
+    def _account(self, event: Any, count: int, depth: int) -> None:
+        self.count += count
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self._error(event, f"values are nested more than {MAX_DEPTH} deep. Flatten them.")
+        if self.count > MAX_VALUES:
+            raise self._error(
+                event, f"with its aliases expanded, the file has over {MAX_VALUES:,} values. Use fewer."
+            )
+
+    def _node(self, event: Any, depth: int) -> Node:
+        if isinstance(event, events.AliasEvent):
+            return self._alias(event, depth)
+        if event.tag is not None and event.tag not in _CORE_TAGS:
+            tag = event.tag.replace("tag:yaml.org,2002:", "!!")
+            raise self._error(event, f"the tag {show(tag)} is not supported. Write a plain value.")
+        count_before, deepest_before, self.deepest = self.count, self.deepest, depth
+        self._account(event, 1, depth)
+        if isinstance(event, events.MappingStartEvent):
+            value: Any = self._mapping(depth + 1)
+        elif isinstance(event, events.SequenceStartEvent):
+            value = [self._node(item, depth + 1) for item in self._children()]
+        else:
+            value = _scalar(event)
+        if event.anchor is not None:
+            self.anchors[event.anchor] = (value, self.count - count_before, self.deepest - depth)
+        self.deepest = max(self.deepest, deepest_before)
+        return Node(value, self._where(event))
+
+    def _alias(self, event: Any, depth: int) -> Node:
+        if event.anchor not in self.anchors:
+            raise self._error(
+                event,
+                f"{show('*' + event.anchor)} is read as an alias, but no such anchor is complete before it. "
+                "Define the anchor first or, if this is a pattern, put it in quotes.",
+            )
+        value, count, height = self.anchors[event.anchor]
+        self._account(event, count, depth + height)
+        return Node(value, self._where(event))
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), events.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        previous = None
+        for key in self._children():
+            if not isinstance(key, events.ScalarEvent):
+                raise self._error(key, "a key must be a word or a number. Put it in quotes.")
+            self._node(key, depth)  # A key can carry a tag too.
+            if key.value in own:
+                first = own[key.value].where.rpartition(":")[2]
+                raise self._error(
+                    key, f"{show(key.value)} is given twice, first on line {first}. Merge the two."
+                )
+            event = next(self.events)
+            value = self._node(event, depth).value
+            if value is None:
+                self._refuse_decimal_comma(previous, key)
+            # A block is reported at the line of its key, not at that of its first entry.
+            own[key.value] = Node(value, self._where(key))
+            previous = event
+        return self._with_merge_key(own)
+
+    def _refuse_decimal_comma(self, value: Any, key: events.ScalarEvent) -> None:
+        """Between braces, `lr: 0,5` parses as `lr: 0` and a further key, `5`."""
+        if not isinstance(value, events.ScalarEvent) or parse_number(value.value) is None:
+            return
+        between = self.text[value.end_mark.index : key.start_mark.index]
+        if between == "," and parse_number(key.value) is not None:
+            raise self._error(key, comma_advice(f"{value.value},{key.value}"))
+
+    def _with_merge_key(self, own: dict[str, Node]) -> dict[str, Node]:
+        if "<<" not in own:
+            return own
+        merge = own.pop("<<")
+        inherited: dict[str, Node] = {}
+        for source in merge.value if isinstance(merge.value, list) else [merge]:
+            if not isinstance(source.value, dict):
+                raise StrategyError(f"{merge.where}: << merges mappings only. Give it an alias of one.")
+            for key, node in source.value.items():
+                if key not in own:
+                    inherited.setdefault(key, node)
+        return inherited | own
