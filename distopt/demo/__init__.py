@@ -1,0 +1,1 @@
+"""What `distopt demo` trains: a small character-level GPT, on text that ships with Python."""
