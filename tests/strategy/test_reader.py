@@ -1,0 +1,141 @@
+"""Files as people save them give the clean file's result, or a message with the cause and the line."""
+
+import json
+
+import pytest
+
+from distopt import Strategy, StrategyError
+from distopt.strategy import schema
+from distopt.strategy.selectors import ParameterSelector
+from tests.strategy.helpers import resolved, settings
+
+CLEAN = """\
+# Größe
+optimizer:
+  name: adamw
+  lr: 0.0001
+lars:
+  exclude: ["*.bias"]
+  trust_clip: true
+sharded:
+  stage: 2
+overlap: false
+"""
+CONTENT = {
+    "optimizer": {"name": "adamw", "lr": 1e-4},
+    "lars": {"exclude": ["*.bias"], "trust_clip": True},
+    "sharded": {"stage": 2},
+    "overlap": False,
+}
+EXPECTED = schema.Settings(
+    optimizer=schema.Optimizer(name="adamw", lr=0.0001),
+    lars=schema.Lars(exclude=(ParameterSelector("*.bias"),), trust_clip=True),
+    sharded=schema.Sharded(stage=2),
+)
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+SPELLINGS = {
+    **{encoding: CLEAN.encode(encoding) for encoding in ENCODINGS},
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "trailing blanks": CLEAN.replace("\n", " \t\n"),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
+    "document markers": f"%YAML 1.1\n---\n{CLEAN}...\n---\n",
+    "json": json.dumps(CONTENT, separators=(",", ":")),
+    "json with tabs": json.dumps(CONTENT, indent="\t"),
+    "yes and no": CLEAN.replace("true", "yes").replace("false", "No"),
+    "on and off": CLEAN.replace("true", "ON").replace("false", "off"),
+    "quoted switches": CLEAN.replace("true", '"true"').replace("false", "'no'"),
+    "quoted numbers": CLEAN.replace("0.0001", '"1e-4"').replace("2", "'2'"),
+    "exponent": CLEAN.replace("0.0001", "1e-4"),
+    "capital exponent": CLEAN.replace("0.0001", "1.E-04").replace("2", "2.0"),
+    "capitalised choice": CLEAN.replace("adamw", "AdamW"),
+    "one selector": CLEAN.replace('["*.bias"]', "'*.bias'"),
+    "core tag": CLEAN.replace("0.0001", "!!float 1e-4"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spelling_does_not_matter(write, name):
+    assert settings(write(SPELLINGS[name])) == EXPECTED
+
+
+@pytest.mark.parametrize("text", ["", "\n\n", "# nothing\n", "---\n", "{}", "\ufeff", "ranks:\n  # 0: x\n"])
+def test_an_empty_file_is_plain_data_parallel(write, text):
+    assert settings(write(text)) == schema.Settings()
+
+
+def test_a_tiny_number_stays_a_number(write):
+    assert settings(write("clip: {max_norm: 1e-9}")).clip.max_norm == 1e-9
+
+
+def test_anchors_and_merge_keys(write):
+    text = """\
+ranks:
+  0: &small {sharded: {share: 0.5}, overlap: true}
+  1: &large {sharded: {share: 3}, kernel: fused}
+  2: *small
+  3: {overlap: false, <<: [*small, *large]}
+"""
+    ranks = resolved(write(text), 4).settings
+    assert ranks[2] is ranks[0]
+    assert (ranks[3].sharded.share, ranks[3].overlap, ranks[3].kernel) == (0.5, None, "fused")
+
+
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]\n" for n in range(1, 12)
+)
+ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 2000))
+REFUSED = {
+    "tab": ("sharded:\n\tstage: 2\n", r"s.yaml:2: .*tab.*spaces"),
+    "decimal comma": ("clip:\n  max_norm: 0,5\n", r"s.yaml:2: clip.max_norm: '0,5' has a comma"),
+    "comma in braces": ("\nclip: {max_norm: 1,5}\n", r"s.yaml:2: '1,5' has a comma"),
+    "comma in brackets": ("optimizer: {name: adam, betas: [0,9, 0,99]}", r"s.yaml:1: .*decimal points"),
+    "thousands": ("timeout_s: 1,000", r"s.yaml:1: timeout_s: '1,000' has a comma"),
+    "comma in a selector": ("ranks: {0,2: {overlap: true}}", r's.yaml:1: ranks.0: .*"0,2"'),
+    "wrong case": ("\nSharded: true\n", r"s.yaml:2: Sharded: .*'sharded'.*lower case"),
+    "duplicate": ("sharded: true\n\nsharded: false\n", r"s.yaml:3: 'sharded' is given twice.*line 1"),
+    "duplicate selector": ("ranks:\n  0: {}\n  '0': {}\n", r"s.yaml:3: '0' is given twice"),
+    "bare pattern": ("lars:\n  exclude: [*.bias]\n", r"s.yaml:2: .*quotes"),
+    "bare star": ("lars:\n  exclude: [*]\n", r"s.yaml:2: .*quotes"),
+    "no space": ("sharded: {stage:2}", r"s.yaml:1: .*a colon and a space"),
+    "not a mapping": ("sharded=true", r"s.yaml:1: a strategy is a mapping"),
+    "empty block": ("overlap: true\nsharded:\n", r"s.yaml:2: sharded: an empty value.*true, false"),
+    "not indented": ("clip: true\nmax_norm: 1\n", r"s.yaml:2: max_norm: .*under clip"),
+    "indented too far": ("sharded:\n  overlap: true\n", r"s.yaml:2: sharded.overlap: .*not an option"),
+    "unclosed": ("sharded: {stage: 2\noverlap: true\n", r"s.yaml:2: .*from line 1"),
+    "two documents": ("sharded: true\n---\noverlap: true\n", r"s.yaml:3: a second YAML document"),
+    "nan": ("clip: {max_norm: .nan}", r"s.yaml:1: .*not finite"),
+    "overflow": ("clip: {max_norm: 1e999}", r"s.yaml:1: .*not finite"),
+    "unit": ("bucket_mb: 25MB", r"s.yaml:1: bucket_mb: .*without a unit"),
+    "control character": ("sharded: true\n\x07", r"s.yaml:2: .*U\+0007"),
+    "cut utf-16": (CLEAN.encode("utf-16")[:-1], r"s.yaml: .*UTF-8"),
+    "unknown version": ("%YAML 1.9\n---\n", r"s.yaml.*not valid YAML"),
+    "list as key": ("[0, 1]: 2", r"s.yaml:1: a key must be"),
+    "merge of a scalar": ("<<: 3", r"s.yaml:1: << merges mappings only"),
+    "too large": ("#" * (2**20 + 1), r"s.yaml: .*over 1 MB"),
+    "too deep": ("a: " + "[" * 5000, r"s.yaml:1: .*more than 32 deep"),
+    "deep through aliases": (ALIAS_TOWER, r"s.yaml:32: .*more than 32 deep"),
+    "alias bomb": (BOMB, r"s.yaml:6: .*aliases expanded"),
+    "alias of itself": ("a: &a [*a]", r"s.yaml:1: .*no such anchor"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refusal_names_the_cause_and_the_line(write, name):
+    content, message = REFUSED[name]
+    with pytest.raises(StrategyError, match=message):
+        Strategy(write(content))
+
+
+def test_no_tag_builds_an_object(write, tmp_path):
+    with pytest.raises(StrategyError, match=r"s.yaml:1: the tag '!!python/object/apply:os.mkdir'"):
+        Strategy(write("kernel: !!python/object/apply:os.mkdir [made]"))
+    assert not (tmp_path / "made").exists()
+
+
+def test_paths_that_are_no_strategy_file(write, tmp_path):
+    write("")
+    with pytest.raises(StrategyError, match=r"no such strategy file. Did you mean s.yaml\?"):
+        Strategy("s.yml")
+    with pytest.raises(StrategyError, match="cannot be read"):
+        Strategy(tmp_path)
