@@ -6,7 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from distopt.errors import DistoptError
+
 Scalar = float | Tensor
+"""A number, or a 0-dim tensor that a kernel reads on the host only if it is on the CPU."""
+
+
+class ArgumentError(DistoptError, ValueError):
+    """A bad option or tensor. It is a `ValueError` too, which is what `torch.optim` raises."""
 
 
 @dataclass(frozen=True)
@@ -14,8 +21,8 @@ class AdamOptions:
     lr: Scalar
     beta1: Scalar
     beta2: Scalar
-    eps: float
-    weight_decay: float
+    eps: Scalar
+    weight_decay: Scalar
     decoupled: bool = False
     amsgrad: bool = False
     maximize: bool = False
@@ -25,20 +32,20 @@ class AdamOptions:
 @dataclass(frozen=True)
 class AdagradOptions:
     lr: Scalar
-    lr_decay: float
-    eps: float
-    weight_decay: float
-    warmup_lr_multiplier: float = 1.0
-    warmup_num_iters: float = 0.0
+    lr_decay: Scalar
+    eps: Scalar
+    weight_decay: Scalar
+    warmup_lr_multiplier: Scalar = 1.0
+    warmup_num_iters: Scalar = 0.0
     maximize: bool = False
 
 
 @dataclass(frozen=True)
 class SGDOptions:
     lr: Scalar
-    momentum: float
-    dampening: float
-    weight_decay: float
+    momentum: Scalar
+    dampening: Scalar
+    weight_decay: Scalar
     nesterov: bool = False
     maximize: bool = False
 
@@ -50,11 +57,11 @@ Options = AdamOptions | AdagradOptions | SGDOptions
 class Trust:
     """The layer-wise trust ratio of LARS and LAMB, with every default filled in."""
 
-    coeff: float
-    weight_decay: float
+    coeff: Scalar
+    weight_decay: Scalar
     """Replaces the decay of the options."""
-    eps: float = 0.0
-    adapt: bool = True
+    eps: Scalar = 0.0
+    adapt: bool | Tensor = True
     """False fixes the ratio at 1, and keeps the rest of the formula."""
     trust_clip: bool = False
     lr_in_momentum: bool = True
@@ -79,6 +86,8 @@ class Batch:
     re-seeded from the weight; then the masters are updated, and rounded into `params`."""
     cache: dict[str, Any] = field(default_factory=dict)
     """For what a kernel can reuse when it sees this batch again."""
+    scratch_grads: bool = False
+    """Lets `update` overwrite `grads`, where that saves a temporary of their size."""
 
 
 @dataclass(frozen=True)
@@ -111,3 +120,21 @@ class Kernel(ABC):
     @abstractmethod
     def adapt(self, options: Options, trust: Trust, batch: Batch, scaling: Scaling, squares: Tensor) -> None:
         """Second pass: move the weights by the ratios that `squares`, now of whole tensors, give."""
+
+    @abstractmethod
+    def step(self, options: Options, trust: Trust | None, batch: Batch, scaling: Scaling) -> None:
+        """A whole update of whole tensors. Unlike the other methods, it first adds 1 to `batch.steps`."""
+
+
+def is_zero(value: Scalar) -> bool:
+    """Whether a term can be left out. A tensor counts as not zero, since looking could wait for a device."""
+    return not isinstance(value, Tensor) and value == 0
+
+
+def state_names(options: Options) -> tuple[str, ...]:
+    """The keys of `Batch.state` that these options use."""
+    if isinstance(options, AdamOptions):
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if options.amsgrad else ("exp_avg", "exp_avg_sq")
+    if isinstance(options, AdagradOptions):
+        return ("sum",)
+    return () if is_zero(options.momentum) else ("momentum_buffer",)

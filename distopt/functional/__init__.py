@@ -1,0 +1,1 @@
+"""Optimizers that are handed their gradients: state and arithmetic, with no communication."""

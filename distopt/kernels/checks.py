@@ -1,0 +1,112 @@
+"""What must hold for a batch before a kernel writes to it."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from distopt.kernels.interface import ArgumentError, Batch, Options, Scaling, state_names
+
+HALVES = (torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.float64, *HALVES)
+
+_shape = attrgetter("shape")
+_kind = attrgetter("dtype", "device", "layout")
+
+
+def check(options: Options, batch: Batch, scaling: Scaling) -> None:
+    names = state_names(options)
+    if batch.cache.get("checked") != names:
+        _check_batch(names, batch)
+        batch.cache["checked"] = names
+    if batch.params:
+        check_scaling(scaling, batch.params[0].device)
+
+
+def check_scaling(scaling: Scaling, device: torch.device) -> None:
+    for name, tensor in (("grad_scale", scaling.grad_scale), ("found_inf", scaling.found_inf)):
+        if tensor is not None:
+            _expect(name, tensor, torch.Size(), torch.float32, device)
+
+
+def check_squares(batch: Batch, squares: Tensor) -> None:
+    if batch.params:
+        dtype = torch.float32 if squares.dtype == torch.float32 else torch.float64
+        _expect("squares", squares, torch.Size((len(batch.params), 2)), dtype, batch.params[0].device)
+
+
+def _columns(names: tuple[str, ...], batch: Batch) -> Iterator[tuple[str, list[Tensor]]]:
+    """The lists whose tensors have the parameters' shapes."""
+    yield "grads", batch.grads
+    if batch.masters is not None:
+        yield "masters", batch.masters
+    for name in names:
+        if name not in batch.state:
+            raise ArgumentError(f"The state has no {name!r}, which these options need. Add it to the batch.")
+        yield name, batch.state[name]
+
+
+def _check_batch(names: tuple[str, ...], batch: Batch) -> None:
+    params = batch.params
+    if not params:
+        return
+    dtype, device = params[0].dtype, params[0].device
+    allowed = DTYPES if batch.masters is None else HALVES
+    if dtype not in allowed:
+        which = "Parameters" if batch.masters is None else "Parameters with master weights"
+        raise ArgumentError(f"{which} cannot be {dtype}. Use one of {', '.join(map(str, allowed))}.")
+    shapes = list(map(_shape, params))
+    _expect_all("params", params, shapes, dtype, device)
+    for name, tensors in _columns(names, batch):
+        _expect_all(name, tensors, shapes, dtype if batch.masters is None else torch.float32, device)
+    _expect_all("steps", batch.steps, [torch.Size()] * len(params), torch.float32, device)
+    for name, tensors in (("params", params), *_columns(names, batch)):
+        if name != "grads" and not all(map(Tensor.is_contiguous, tensors)):
+            _refuse_expanded(name, tensors)
+
+
+def _expect_all(
+    name: str, tensors: list[Tensor], shapes: list[torch.Size], dtype: torch.dtype, device: torch.device
+) -> None:
+    if len(tensors) != len(shapes):
+        raise ArgumentError(f"Got {len(tensors)} {name} for {len(shapes)} parameters. Pass one for each.")
+    if list(map(_shape, tensors)) != shapes or set(map(_kind, tensors)) != {(dtype, device, torch.strided)}:
+        for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True)):
+            _expect(f"{name}[{index}]", tensor, shape, dtype, device)
+
+
+def _expect(name: str, tensor: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+    for what, found, wanted in (
+        ("layout", tensor.layout, torch.strided),
+        ("shape", tuple(tensor.shape), tuple(shape)),
+        ("dtype", tensor.dtype, dtype),
+        ("device", tensor.device, device),
+    ):
+        if found != wanted:
+            raise ArgumentError(f"{name} has {what} {found}. Pass a tensor with {what} {wanted}.")
+
+
+def _refuse_expanded(name: str, tensors: list[Tensor]) -> None:
+    for index, tensor in enumerate(tensors):
+        spans = zip(tensor.shape, tensor.stride(), strict=True)
+        if tensor.numel() and any(size > 1 and stride == 0 for size, stride in spans):
+            raise ArgumentError(f"{name}[{index}] is expanded, so its elements share memory. Clone it.")
+
+
+def is_flat(options: Options, batch: Batch) -> bool:
+    """Whether each parameter fills one range of memory, in the same order as its gradient and state."""
+    key = ("flat", *state_names(options))
+    flat = batch.cache.get(str(key))
+    if flat is None:
+        columns = [batch.params, *(tensors for _, tensors in _columns(key[1:], batch))]
+        flat = all(all(map(Tensor.is_contiguous, tensors)) for tensors in columns) or all(
+            map(_same_order, zip(*columns, strict=True))
+        )
+        batch.cache[str(key)] = flat
+    return flat
+
+
+def _same_order(tensors: tuple[Tensor, ...]) -> bool:
+    order = sorted(range(tensors[0].dim()), key=tensors[0].stride, reverse=True)
+    return all(tensor.permute(order).is_contiguous() for tensor in tensors)
