@@ -14,7 +14,7 @@ from distopt.strategy.tree import KeyPath, Node
 from distopt.strategy.values import BadKey, show
 
 _MOST_SHOWN = 10
-_BOUNDS = {"gt": "above {:g}", "ge": "of at least {:g}", "lt": "below {:g}", "le": "of at most {:,.0f}"}
+BOUNDS = {"gt": "above {:g}", "ge": "of at least {:g}", "lt": "below {:g}", "le": "up to {:,.0f}"}
 # What other libraries call our keys, where spelling alone would not find them.
 _SYNONYMS = {
     "learning_rate": "lr",
@@ -110,7 +110,7 @@ def _wrong_value(kind: str, value: Any, context: dict[str, Any], fallback: str) 
         close = get_close_matches(str(value)[:100], choices, n=1)
         guess = f" Did you mean '{close[0]}'?" if close else ""
         return f"{show(value)} is not a choice here.{guess} Use one of: {', '.join(choices)}."
-    for name, words in _BOUNDS.items():
+    for name, words in BOUNDS.items():
         if name in context:
             return f"{show(value)} is out of range. Use a number {words.format(context[name])}."
     if kind == "model_type":

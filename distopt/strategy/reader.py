@@ -94,6 +94,11 @@ def _syntax_error(error: Exception, name: str, text: str) -> StrategyError:
     source = "".join(text.split("\n")[line - 1 : line])
     if "\t" in source.partition("#")[0]:
         return StrategyError(f"{name}:{line}: YAML does not allow a tab here. Replace tabs with spaces.")
+    if source.startswith("```"):
+        return StrategyError(f"{name}:{line}: this is a Markdown fence. Remove the lines with backticks.")
+    if comment := re.search(r"^ *//", text, re.MULTILINE):
+        line = text.count("\n", 0, comment.start()) + 1
+        return StrategyError(f"{name}:{line}: // does not start a comment in YAML. Start it with # instead.")
     if "alias" in (error.context or ""):
         return StrategyError(f'{name}:{line}: a bare * starts an alias. Put a pattern in quotes: "*.bias".')
     start = error.context_mark.line + 1 if error.context_mark else line

@@ -52,10 +52,18 @@ class _Hyperparameters(Block):
     dampening: NonNegative | None = Field(None, description="Part of the gradient kept out of the momentum.")
     nesterov: Switch | None = Field(None, description="Nesterov momentum; needs momentum and no dampening.")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_not_empty(cls, value: Any) -> Any:
+        # A template that left `lr:` blank must not train at torch's default rate.
+        if value is None:
+            raise ValueError("the value is empty. Fill it in, or remove the key to get the default.")
+        return value
+
     @field_validator("betas", mode="before")
     @classmethod
     def _is_a_pair(cls, value: Any) -> Any:
-        if value is not None and not (isinstance(value, list | tuple) and len(value) == 2):
+        if not (isinstance(value, list | tuple) and len(value) == 2):
             raise ValueError(
                 f"{show(value)} is not a pair of numbers. "
                 "Write it with square brackets and decimal points, as in [0.9, 0.999]."
@@ -71,7 +79,7 @@ _NOT_OPTIONS = ("name", "groups", "match")
 
 
 class Group(_Hyperparameters):
-    """Other hyperparameters for some of the parameters."""
+    """A group takes the hyperparameters of `optimizer` too, except `initial_accumulator_value`."""
 
     match: Selectors = Field(min_length=1, description="The parameters of this group.")
 
@@ -151,7 +159,8 @@ class Precision(Block):
     )
     loss_scale: LossScale | None = Field(
         None,
-        description="A number for a fixed scale, `dynamic`, or a mapping. Needs `optimizer.backward(loss)`.",
+        description="Scales the loss for fp16; needs `optimizer.backward(loss)`. Short forms: a number for a "
+        "fixed scale, or `dynamic`.",
     )
 
     @field_validator("reduce_dtype", mode="before")
@@ -189,7 +198,7 @@ class Clip(Block):
 class Lars(Block):
     """Scale each tensor's update by a trust ratio. Works over SGD, Adagrad and Adam, where it is LAMB."""
 
-    coeff: Positive | None = Field(None, description="Trust coefficient: 0.001 over SGD and 1 otherwise.")
+    coeff: Positive | None = Field(None, description="Trust coefficient; if unset, 0.001 over SGD, else 1.")
     weight_decay: NonNegative | None = Field(
         None, description="Replaces the optimizer's own decay, which is used if this is not given."
     )
@@ -250,7 +259,7 @@ class Settings(Block):
     transport: Annotated[Literal["auto", "collective", "p2p"], BeforeValidator(as_word)] = Field(
         "auto", description="How gradients and weights travel. `auto` picks by the process group's back end."
     )
-    bucket_mb: float | Literal["auto"] = Field(
+    bucket_mb: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
         "auto", description="Size of the buckets in which gradients are reduced, in MiB."
     )
     timeout_s: Annotated[float, Field(gt=0, le=1_000_000), BeforeValidator(as_number)] = Field(

@@ -1,0 +1,79 @@
+"""Rewrite the key reference in strategy.md from the schema: python docs/generate.py"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from distopt.strategy import schema
+from distopt.strategy.problems import BOUNDS
+
+PAGE = Path(__file__).with_name("strategy.md")
+MARKER = "<!-- The rest of this page comes from distopt/strategy/schema.py: run docs/generate.py. -->\n"
+
+_TYPES = {"number": "number", "integer": "whole number", "boolean": "`true`, `false`"}
+_NAMED = {
+    "ParameterSelector": "[selectors](#selecting-parameters)",
+    "Group": "mappings",
+    "LossScale": "mapping",
+}
+
+
+def values(field: dict[str, Any]) -> str:
+    """The values that a key takes, from its JSON Schema."""
+    if "anyOf" in field:
+        return ", ".join(values(choice) for choice in field["anyOf"] if choice.get("type") != "null")
+    if "$ref" in field:
+        return _NAMED[field["$ref"].rpartition("/")[2]]
+    if "enum" in field or "const" in field:
+        return ", ".join(f"`{choice}`" for choice in field.get("enum") or [field["const"]])
+    if "prefixItems" in field:
+        return "pair, each a " + values(field["prefixItems"][0])
+    if "items" in field:
+        return "list of " + values(field["items"])
+    bounds = zip(("exclusiveMinimum", "minimum", "exclusiveMaximum", "maximum"), BOUNDS.values(), strict=True)
+    limits = " and ".join(words.format(field[name]) for name, words in bounds if name in field)
+    return f"{_TYPES[field['type']]} {limits}".strip()
+
+
+def default(block: type[schema.Block], key: str) -> str:
+    field = block.model_fields[key]
+    if field.is_required():
+        return "required"
+    if field.default is None and block is schema.Optimizer:
+        return "torch's"
+    if field.default in (None, ()):
+        return "none"
+    return f"`{str(field.default).lower().removesuffix('.0')}`"
+
+
+def table(block: type[schema.Block], keys: Iterable[str]) -> str:
+    fields = block.model_json_schema()["properties"]
+    rows = ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
+    for key in sorted(keys, key=lambda key: not block.model_fields[key].is_required()):
+        meaning = fields[key]["description"]
+        rules = [name for name, options in schema.OPTIMIZER_OPTIONS.items() if key in options]
+        if block is schema.Optimizer and 0 < len(rules) < len(schema.OPTIMIZER_OPTIONS):
+            meaning += f" For {', '.join(rules)}."
+        rows.append(f"| `{key}` | {values(fields[key])} | {default(block, key)} | {meaning} |")
+    return "\n".join(rows)
+
+
+def section(title: str, block: type[schema.Block], keys: Iterable[str]) -> str:
+    return f"### `{title}`\n\n{block.__doc__}\n\n{table(block, keys)}"
+
+
+def page() -> str:
+    """The page as it should be: its hand-written head, and the reference."""
+    sections = ["## Keys", f"### General keys\n\n{table(schema.Settings, schema.GENERAL_KEYS)}"]
+    for name, block in schema.BLOCKS.items():
+        sections.append(section(name, block, block.model_fields))
+        if block is schema.Optimizer:
+            sections.append(section("optimizer.groups", schema.Group, ["match"]))
+        if block is schema.Precision:
+            sections.append(section("precision.loss_scale", schema.LossScale, schema.LossScale.model_fields))
+    head = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
+    return head + MARKER + "\n" + "\n\n".join(sections) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,30 @@
+import re
+
+import pytest
+
+from distopt import Strategy, StrategyError
+from docs.generate import PAGE, page
+from tests.strategy.helpers import resolved
+
+TEXT = PAGE.read_text(encoding="utf-8")
+EXAMPLE = re.search(r"```yaml\n(.*?)```", TEXT, re.DOTALL)[1]
+
+
+def test_the_reference_is_current():
+    assert page() == TEXT, "Run python docs/generate.py."
+
+
+def test_the_example_means_what_it_says(write):
+    first, last = resolved(write(EXAMPLE), 2).settings
+    assert (first.sharded.share, first.overlap.into, last.sharded.share, last.overlap) == (
+        0.5,
+        "backward",
+        1,
+        None,
+    )
+
+
+def test_the_quoted_error_is_the_real_one(write):
+    with pytest.raises(StrategyError) as caught:
+        Strategy(write(EXAMPLE.replace("share", "shar")))
+    assert str(caught.value).replace("s.yaml", "run.yaml") in TEXT
