@@ -1,0 +1,81 @@
+"""Autograd's engine, and who else holds a tensor."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+class _Callback:
+    def __init__(self, function: Callable[[], None]) -> None:
+        self.function = function
+        self.last = False
+
+    def queue(self, *_: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self)
+
+    def __call__(self) -> None:
+        outer = torch._C._current_autograd_node()
+        if outer is not None:
+            # Only the inner pass of a reentrant checkpoint has ended. Ask again from the outer one.
+            def resume(*_: object) -> None:
+                handle.remove()
+                self.queue()
+
+            handle = outer.register_hook(resume)
+        elif not self.last:
+            # Go behind the callbacks that were queued later, such as DDP's.
+            self.last = True
+            self.queue()
+        else:
+            self.function()
+
+
+def after_backward(function: Callable[[], None]) -> Callable[[], object | None]:
+    """Call `function` last in the backward pass that is running.
+
+    The result is a weak reference, which dies without that call if the pass ends in an exception.
+    """
+    callback = _Callback(function)
+    callback.queue()
+    return weakref.ref(callback)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def storage_holders(tensor: Tensor) -> int:
+    """A count that grows by one for each tensor that shares this one's storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def native_holders(tensor: Tensor) -> int:
+    """A count that grows by one for each view of this tensor, and each scripted module that has it."""
+    return tensor._use_count()
+
+
+def was_compiled(param: Tensor) -> bool:
+    """Whether `torch.compile` has traced code that reads this parameter."""
+    return "_dynamo_static_input_type" in param.__dict__
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place changes."""
+    return tensor._version
+
+
+def tensor_without_storage(cls: type, like: Tensor) -> Tensor:
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+    )
+
+
+def as_plain_tensors() -> torch._C.DisableTorchFunctionSubclass:
+    """A context in which no subclass's `__torch_function__` runs."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+no_torch_function = torch._C._disabled_torch_function_impl
+ZEROING = (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default)

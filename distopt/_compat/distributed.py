@@ -1,0 +1,84 @@
+"""Process groups, DDP and the optimizer's base class."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
+
+# torch 2.13 renames both.
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def new_named_group(ranks: list[int], backend: str, name: str, timeout: timedelta) -> dist.ProcessGroup:
+    """A group that only its members create.
+
+    `new_group` names such a group after the number of groups in the process. Members need not agree on that
+    number, and it repeats once a group is destroyed; either way, they would hang.
+    """
+    default: Any = c10d._get_default_group()
+    # With a bound device, NCCL would split the default group, and wait for the ranks outside this one.
+    bound, default.bound_device_id = default.bound_device_id, None
+    create: Any = c10d._new_process_group_helper
+    try:
+        index, store = ranks.index(dist.get_rank()), c10d._get_default_store()
+        group, _ = create(len(ranks), index, ranks, dist.Backend(backend), store, name, timeout=timeout)
+    finally:
+        default.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def is_registered(group: dist.ProcessGroup) -> bool:
+    return group in c10d._world.pg_map
+
+
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def bypasses_comm_hook(ddp: DistributedDataParallel) -> str | None:
+    """The option, if any, with which DDP reduces some gradients without calling its hook."""
+    if ddp._delay_all_reduce_params:
+        return "delay_all_reduce_named_params"
+    if ddp._use_python_reducer:
+        return "the Python reducer"
+    return "skip_all_reduce_unused_params" if getattr(ddp, "skip_all_reduce_unused_params", False) else None
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Tell the schedulers of `optimizer` that a step came before theirs."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
+    """Swap the `step` of one optimizer, in a way that its schedulers accept."""
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    optimizer.step = step  # type: ignore[method-assign]
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """The class's own `step`, without the hooks that torch runs around it."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def move_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
+    """Let the step and state-dict hooks of `source` run on `target`."""
+    for name, hooks in vars(source).items():
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            getattr(target, name).update(hooks)
+            hooks.clear()
+
+
+def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable], list[Callable]]:
+    """The hooks to run before and after `load_state_dict`."""
+    before, after = (
+        optimizer._optimizer_load_state_dict_pre_hooks,
+        optimizer._optimizer_load_state_dict_post_hooks,
+    )
+    return list(before.values()), list(after.values())

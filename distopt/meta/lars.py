@@ -1,0 +1,101 @@
+"""Layer-wise trust ratios: LARS over SGD, and its like over Adam (LAMB) and Adagrad."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from distopt.errors import DistoptError
+from distopt.functional.rules import make_trust
+from distopt.kernels.interface import Options, Trust
+from distopt.meta.stage import Recipe, Stage, Workload, label
+from distopt.plan import ParamSpec, Plan, Policy
+from distopt.strategy import schema
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    block: schema.Lars
+    excluded: bool
+
+    def __call__(self, options: Options) -> Trust:
+        block = self.block
+        return make_trust(
+            options,
+            coeff=block.coeff,
+            weight_decay=block.weight_decay,
+            eps=block.eps,
+            always_adapt=block.always_adapt,
+            trust_clip=block.trust_clip,
+            lr_in_momentum=block.lr_in_momentum,
+            excluded=self.excluded,
+        )
+
+
+def _excluded(block: schema.Lars, spec: ParamSpec) -> bool:
+    return any(selector.matches(spec.name, len(spec.shape)) for selector in block.exclude)
+
+
+class Lars(Stage[schema.Lars]):
+    key = "lars"
+    per_rank = ("enabled", *schema.Lars.model_fields)
+
+    def shape(self, policy: Policy) -> None:
+        self.dealt = len(set(self.blocks)) > 1 and not self.job.having("local_sgd")
+        if not self.dealt:
+            return
+        if not self.job.having("sharded"):
+            odd = [index for index, block in enumerate(self.blocks) if block != self.blocks[0]]
+            raise self.job.refusal(
+                self.key,
+                f"it differs from {self.job.ranks([0])}, so the replicas would drift apart. There are three "
+                "ways to vary it by rank: turn on `sharded`, so that each tensor follows its one owner; "
+                "turn on `local_sgd`; or give these ranks a `process_group` of their own.",
+                odd,
+            )
+        policy.whole_tensors = True
+        self.job.warnings.append(
+            "`lars` differs between ranks, so tensors are dealt whole and each follows its owner's chain. "
+            "The result depends on the world size, the shares and the bucket size."
+        )
+
+    def check(self, workload: Workload) -> None:
+        for group in workload.groups:
+            if group.rule is None or group.rule.trust(group.values) is not None:
+                raise self.job.refusal(
+                    self.key,
+                    f"it works over plain SGD, Adam, AdamW and Adagrad, not over {group.optimizer}. "
+                    "Use one of those, or turn `lars` off.",
+                )
+        for block in dict.fromkeys(filter(None, self.blocks)):
+            shapes = {spec.name: spec.shape for spec in workload.optimized}
+            self.job.require_matches("lars.exclude", block.exclude, shapes)
+            for spec in workload.optimized:
+                if spec.sparse and not _excluded(block, spec):
+                    raise self.job.refusal(
+                        self.key,
+                        f"{spec.name} has sparse gradients, and a trust ratio needs all of its rows. "
+                        "Add it to `lars.exclude`, or make the table dense.",
+                    )
+            for group in workload.groups:
+                try:
+                    assert group.rule is not None
+                    _Recipe(block, False)(group.rule.options(group.values))
+                except DistoptError as error:
+                    raise self.job.refusal("lars.lr_in_momentum", str(error)) from None
+
+    def describe(self, index: int) -> str | None:
+        block = self.blocks[index]
+        if block is None:
+            return None
+        options = block.model_dump(exclude_defaults=True, exclude={"exclude"})
+        if block.exclude:
+            options["exclude"] = f"[{', '.join(map(str, block.exclude))}]"
+        return label(self.key, options)
+
+    def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
+        for index, names in plan._owned_names().items() if self.dealt else ():
+            chain = self.describe(index) or "no lars"
+            yield f"{self.job.ranks([index])} applies {chain} to: {', '.join(names) or 'nothing'}"
+
+    def recipe(self, spec: ParamSpec, owner: int) -> Recipe | None:
+        block = self.blocks[owner]
+        return None if block is None else _Recipe(block, _excluded(block, spec))

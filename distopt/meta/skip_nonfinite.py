@@ -1,0 +1,37 @@
+"""All ranks leave out an update whose gradient is not finite."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from distopt.errors import DistoptError
+from distopt.meta.stage import Outcome, Stage, Update
+from distopt.strategy import schema
+
+
+class SkipNonfinite(Stage[schema.SkipNonfinite]):
+    key = "skip_nonfinite"
+    skips = 0
+
+    def before_update(self, update: Update) -> None:
+        update.skip_if_nonfinite()
+
+    def learn(self, outcome: Outcome) -> None:
+        if outcome.offender is None:
+            self.skips = 0
+            return
+        self.skips += 1
+        cause = f"the gradient of {outcome.offender} holds an inf or a NaN"
+        if self.skips >= self.block.patience:
+            raise DistoptError(
+                f"{self.skips} updates in a row were skipped, the last because {cause}. Weights and state "
+                "are those of the last good update. Check the data and the learning rate, or raise "
+                "`skip_nonfinite.patience`."
+            )
+        warnings.warn(f"Skipped an update ({self.skips} in a row): {cause}.", stacklevel=2)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skips_in_a_row": self.skips}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.skips = int(state.get("skips_in_a_row", 0))

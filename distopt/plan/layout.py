@@ -1,0 +1,197 @@
+"""Packs parameters into buckets: flat ranges that are reduced, updated and gathered as one."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from distopt.plan.ownership import Dealer
+from distopt.plan.policy import Policy
+
+# ATen's vectorised kernels give the same bits wherever a tensor is cut at a multiple of this.
+ALIGN = 64
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """What planning needs to know of a parameter. A complex one counts as twice as many reals."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    numel: int
+    optimizer: int | None = None
+    """Position in the list of optimizers. None: the gradient is averaged, and nothing more."""
+    group: int = -1
+    states: int | None = 0
+    """State tensors of its size. None: the optimizer is not one that distopt knows, and takes it whole."""
+    frozen: bool = False
+    sparse: bool = False
+    local: bool = False
+    """DDP ignores it, so each rank has its own."""
+    cohort: int = 0
+    """How many `add_param_group` calls it took to bring it in."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the layout depends on, beside the policy and the parameters."""
+
+    bucket_bytes: float
+    transport: str
+    ddp: bool = False
+
+
+class Slot(NamedTuple):
+    param: int
+    start: int
+    stop: int
+
+
+class Piece(NamedTuple):
+    """The part of a slot that one rank owns, in the bucket's coordinates."""
+
+    slot: int
+    start: int
+    stop: int
+    owner: int
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    slots: tuple[Slot, ...]
+    cuts: Sequence[int]
+    """Rank r owns `cuts[r]:cuts[r + 1]`. Without sharding the cuts only divide the work of reducing."""
+    dtype: str
+    state_dtype: str
+    wire_dtype: str
+    optimizer: int | None
+    sharded: bool
+    consumed: bool
+    """The reduced gradient is not put back in `.grad`."""
+    scatter: bool
+    """Only its owner receives each part of the reduced gradient."""
+    sparse: bool
+    local: bool
+    frozen: bool
+
+    @property
+    def size(self) -> int:
+        return self.cuts[-1]
+
+    def owned(self, rank: int) -> tuple[int, int]:
+        return self.cuts[rank], self.cuts[rank + 1]
+
+    def held(self, rank: int, policy: Policy) -> tuple[int, int]:
+        """The range that `rank` has state for."""
+        return self.owned(rank) if self.sharded and rank not in policy.mirrors else (0, self.size)
+
+    def pieces(self, start: int, stop: int) -> list[Piece]:
+        """The slots within a range, cut wherever the owner changes."""
+        pieces = []
+        for index, slot in enumerate(self.slots):
+            low, high = max(slot.start, start), min(slot.stop, stop)
+            while low < high:
+                owner = bisect_right(self.cuts, low) - 1
+                end = min(high, self.cuts[owner + 1])
+                pieces.append(Piece(index, low, end, owner))
+                low = end
+        return pieces
+
+    def owners(self, slot: Slot) -> range:
+        """From the first to the last rank with a part of `slot`."""
+        first = min(bisect_right(self.cuts, slot.start), len(self.cuts) - 1) - 1
+        return range(first, max(bisect_right(self.cuts, slot.stop - 1), first + 1))
+
+
+def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -> list[BucketPlan]:
+    """The buckets, in the order in which backward usually fills them. Each rank's local ones come last.
+
+    A later cohort leaves the optimizer's earlier buckets as they are, so their state stays in place.
+    """
+    dealers: dict[tuple[int, bool], Dealer] = defaultdict(lambda: Dealer(policy.shares or [1] * policy.size))
+    buckets = []
+    for members in _members(specs, setting.bucket_bytes):
+        first = specs[members[0]]
+        buckets.append(_bucket(members, specs, policy, setting, dealers[first.cohort, first.frozen]))
+    return sorted(buckets, key=lambda bucket: (bucket.local, -min(slot.param for slot in bucket.slots)))
+
+
+def _members(specs: Sequence[ParamSpec], limit: float) -> Iterator[list[int]]:
+    """Runs of like parameters that fill a bucket. A large or sparse one has a bucket to itself."""
+    filling: dict[tuple, list[int]] = defaultdict(list)
+    filled: dict[tuple, int] = defaultdict(int)
+    for index in reversed(range(len(specs))):
+        spec = specs[index]
+        size = spec.numel * ITEM_BYTES[spec.dtype]
+        if spec.sparse or size >= limit:
+            yield [index]
+            continue
+        kind = (spec.cohort, spec.optimizer, spec.dtype, spec.frozen, spec.local)
+        filling[kind].append(index)
+        filled[kind] += size
+        if filled[kind] >= limit:
+            del filled[kind]
+            yield filling.pop(kind)
+    yield from filling.values()
+
+
+def _bucket(
+    members: list[int], specs: Sequence[ParamSpec], policy: Policy, setting: Setting, dealer: Dealer
+) -> BucketPlan:
+    first = specs[members[0]]
+    optimized = first.optimizer is not None
+    sharded = policy.sharded and optimized and not first.local
+    # Neighbours of one group merge into one flat range for the kernel.
+    members = sorted(members, key=lambda index: specs[index].group)
+    sizes = {index: specs[index].numel if first.sparse else align(specs[index].numel) for index in members}
+    total = sum(sizes.values())
+    cuts: Sequence[int]
+    if sharded and (policy.whole_tensors or first.states is None):
+        owners = dict(zip(members, dealer.deal(list(sizes.values())), strict=True))
+        members.sort(key=owners.__getitem__)
+        owned = [0] * policy.size
+        for index, owner in owners.items():
+            owned[owner] += sizes[index]
+        cuts = tuple(accumulate(owned, initial=0))
+    elif first.sparse:
+        rows, width = first.shape
+        cuts = (dealer if sharded else Dealer([1] * policy.size)).cut(rows, width)
+    elif sharded and not dealer.even:
+        cuts = dealer.cut(total // ALIGN, ALIGN)
+    else:
+        # Equal parts let a collective back end use its own reduce-scatter and all-gather.
+        part = align(max(1, -(-total // policy.size)))
+        cuts = range(0, part * policy.size + 1, part)
+    starts = accumulate((sizes[index] for index in members), initial=0)
+
+    masters = optimized and policy.masters and ITEM_BYTES[first.dtype] == 2
+    # An fp16 `.grad` can hold neither the scaled gradient, which would mislead, nor the unscaled one.
+    consumed = optimized and (bool(policy.consumers) or (policy.loss_scaled and first.dtype == "float16"))
+    scatter = sharded and consumed and not policy.mirrors
+    # Point to point, an owner widens what it receives, so gradients that go to it as they are stay narrow.
+    summed_by_owner = setting.transport == "p2p" and (scatter or not consumed) and not policy.local_window
+    wire_dtype = "float32" if masters and not summed_by_owner else first.dtype
+    return BucketPlan(
+        slots=tuple(
+            Slot(i, start, start + specs[i].numel) for i, start in zip(members, starts, strict=False)
+        ),
+        cuts=cuts,
+        dtype=first.dtype,
+        state_dtype="float32" if masters else first.dtype,
+        wire_dtype=policy.reduce_dtype if policy.reduce_dtype and not first.local else wire_dtype,
+        optimizer=first.optimizer,
+        sharded=sharded,
+        consumed=consumed,
+        scatter=scatter,
+        sparse=first.sparse,
+        local=first.local,
+        frozen=first.frozen,
+    )
+
+
+def align(numel: int) -> int:
+    return -(-numel // ALIGN) * ALIGN

@@ -1,0 +1,128 @@
+"""The printable plan: what runs where, and what it costs in memory and traffic."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from distopt.plan.layout import ITEM_BYTES, BucketPlan, ParamSpec, Setting, make_buckets
+from distopt.plan.policy import Policy
+from distopt.strategy import format_ranks
+
+_LISTED = 16
+
+
+class Plan:
+    """What runs where. Print it; its public attributes are the figures in that text."""
+
+    def __init__(
+        self, specs: Sequence[ParamSpec], policy: Policy, setting: Setting, ranks: Sequence[int]
+    ) -> None:
+        self._specs = specs
+        self._policy = policy
+        self._setting = setting
+        self._ranks = ranks
+        self._buckets = make_buckets(specs, policy, setting)
+        self._heading: list[str] = []
+        self._notes: list[str] = []
+
+    @cached_property
+    def state_bytes(self) -> tuple[int, ...]:
+        """Optimizer state and master weights on each rank, without those of unknown optimizers."""
+        totals = np.zeros(self._policy.size, dtype=np.int64)
+        for bucket in self._buckets:
+            held = np.diff(bucket.cuts) if bucket.sharded else np.full(len(totals), bucket.size)
+            held[list(self._policy.mirrors)] = bucket.size
+            totals += held * self._state_per_element(bucket)
+        return tuple(totals.tolist())
+
+    @cached_property
+    def unsharded_state_bytes(self) -> int:
+        """What each rank would hold without sharding."""
+        return sum(self._numel(bucket) * self._state_per_element(bucket) for bucket in self._buckets)
+
+    @cached_property
+    def sent_bytes(self) -> tuple[int, ...]:
+        """Dense gradients and weights that each rank sends for one backward and one update."""
+        size = self._policy.size
+        totals = np.zeros(size)
+        for bucket in self._travelling():
+            owned = np.diff(bucket.cuts)
+            to_owners, from_owner = bucket.size - owned, owned * (size - 1)
+            # Gloo's own reduce-scatter is an all-reduce.
+            scatter = bucket.scatter and self._setting.transport != "collective (gloo)"
+            totals += (to_owners if scatter else to_owners + from_owner) * ITEM_BYTES[bucket.wire_dtype]
+            if bucket.sharded:
+                totals += from_owner * ITEM_BYTES[bucket.dtype]
+        return tuple(totals.astype(np.int64).tolist())
+
+    def _travelling(self) -> list[BucketPlan]:
+        return [bucket for bucket in self._buckets if not (bucket.local or bucket.frozen or bucket.sparse)]
+
+    def _numel(self, bucket: BucketPlan) -> int:
+        return sum(slot.stop - slot.start for slot in bucket.slots)
+
+    def _state_per_element(self, bucket: BucketPlan) -> int:
+        if bucket.frozen:
+            return 0
+        tensors = max(self._specs[slot.param].states or 0 for slot in bucket.slots)
+        return (tensors + (bucket.state_dtype != bucket.dtype)) * ITEM_BYTES[bucket.state_dtype]
+
+    def _owned_names(self) -> dict[int, list[str]]:
+        """The parameters that each rank owns all or a part of."""
+        names: dict[int, list[str]] = {rank: [] for rank in range(self._policy.size)}
+        for bucket in self._buckets:
+            for slot in bucket.slots if bucket.sharded else ():
+                for owner in bucket.owners(slot):
+                    if bucket.cuts[owner] < bucket.cuts[owner + 1]:
+                        names[owner].append(self._specs[slot.param].name)
+        return names
+
+    def __repr__(self) -> str:
+        lines = [*self._heading, "", *self._summary(), "", *self._table(), "", self._traffic()]
+        return "\n".join(lines + [f"note: {note}" for note in self._notes])
+
+    def _summary(self) -> list[str]:
+        numel = sum(spec.numel for spec in self._specs)
+        taken = self._policy.consumers or ["precision.loss_scale, for fp16 parameters"]
+        consumed = any(bucket.consumed for bucket in self._buckets)
+        return [
+            f"{len(self._specs)} tensors with {numel:,} elements in {len(self._buckets)} buckets of about "
+            f"{_show(self._setting.bucket_bytes)}; transport: {self._setting.transport}",
+            f".grad is consumed by {', '.join(taken)}"
+            if consumed
+            else ".grad holds the average, as under DDP",
+        ]
+
+    def _table(self) -> list[str]:
+        sharded = [bucket for bucket in self._buckets if bucket.sharded]
+        owned = sum((np.diff(bucket.cuts) for bucket in sharded), np.zeros(self._policy.size))
+        rows = [("rank", "owns", "state", "sends per update")]
+        for index, rank in enumerate(self._ranks[:_LISTED]):
+            part = f"{owned[index] / (owned.sum() or 1):.1%}" if sharded else "a copy"
+            rows.append((str(rank), part, _show(self.state_bytes[index]), _show(self.sent_bytes[index])))
+        lines = ["{:>6}  {:>7}  {:>10}  {:>16}".format(*row) for row in rows]
+        if len(self._ranks) > _LISTED:
+            most = _show(max(self.state_bytes[_LISTED:]))
+            lines.append(f"  {format_ranks(self._ranks[_LISTED:])}: at most {most} of state each")
+        return [*lines, f"Unsharded, each rank would hold {_show(self.unsharded_state_bytes)} of state."]
+
+    def _traffic(self) -> str:
+        gradients = sum(self._numel(bucket) * ITEM_BYTES[bucket.dtype] for bucket in self._travelling())
+        ddp = 2 * (self._policy.size - 1) * gradients
+        if not ddp:
+            return "Traffic: no dense gradients travel."
+        text = f"Traffic: {sum(self.sent_bytes) / ddp:.2f} times that of DDP."
+        if any(bucket.sharded and not bucket.scatter for bucket in self._travelling()):
+            text += " Every rank receives the whole gradient and then the weights, which costs 1.5 times"
+            cause = "a rank that keeps the whole state" if self._policy.mirrors else "stage 1 alone"
+            text += f" as much; {cause} needs that."
+        return text
+
+
+def _show(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"

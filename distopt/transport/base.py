@@ -1,0 +1,50 @@
+"""What a transport does to a flat buffer that is divided among the ranks at `cuts`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from distopt.transport.group import Group, Message
+
+
+class Pending:
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
+        self.messages = list(messages)
+
+    def wait(self) -> None:
+        for message in self.messages:
+            message.wait()
+
+
+class Transport(ABC):
+    """All ranks make the same calls in the same order, one thread at a time.
+
+    `factors` has each rank's weight in a sum. Where it is 0, that rank's buffer may hold anything.
+    `what` names the data in error messages.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    @abstractmethod
+    def reduce_scatter(
+        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], out: Tensor, what: str
+    ) -> None:
+        """Write the weighted sum of this rank's part to `out`, which may be wider. `flat` is spoiled."""
+
+    @abstractmethod
+    def all_reduce(self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str) -> None:
+        """Replace `flat` with the weighted sum, which has the same bits on every rank."""
+
+    @abstractmethod
+    def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
+        """Start to fill the parts of `flat` from their owners."""
+
+    @abstractmethod
+    def sum(self, small: Tensor, what: str) -> None:
+        """Replace a few numbers with their sums, which have the same bits on every rank."""
+
+    def broadcast(self, flat: Tensor, source: int, what: str) -> Pending:
+        cuts = [0] * (source + 1) + [flat.numel()] * (self.group.size - source)
+        return self.gather(flat, cuts, what)
