@@ -1,0 +1,62 @@
+"""Run a function on several ranks of this machine, through torchrun's Python entry point."""
+
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+from distopt.errors import CommunicationError, DistoptError
+
+Result = TypeVar("Result")
+
+_LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
+
+
+def run_on_ranks(nproc: int, function: Callable[..., Result], *args: Any) -> list[Result]:
+    """Each rank's result, from fresh processes of one thread each. A rank's `DistoptError` is raised here."""
+    with tempfile.TemporaryDirectory() as logs:
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=nproc,
+            run_id="distopt",
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            rdzv_configs={"is_host": True},
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=logs),
+        )
+        try:
+            by_rank = elastic_launch(config, _run_rank)(function, *args)
+        except SignalException as error:
+            raise SystemExit(128 + error.sigval) from None
+    results = [by_rank[rank] for rank in range(nproc)]
+    errors = [result for result in results if isinstance(result, DistoptError)]
+    if errors:
+        # When one rank fails, the others only know that it went silent.
+        raise min(errors, key=lambda error: isinstance(error, CommunicationError))
+    return results
+
+
+def _run_rank(function: Callable[..., Result], *args: Any) -> Result | DistoptError:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a rank without a traceback.
+    if sys.platform in _LOOPBACK_INTERFACES:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[variable] = _LOOPBACK_INTERFACES[sys.platform]
+    torch.set_num_threads(1)
+    try:
+        result = function(*args)
+    except DistoptError as error:
+        return error
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return result

@@ -1,0 +1,79 @@
+"""Run the demo or the tests from a fresh checkout, with nothing installed but Python.
+
+    python3 launch/run.py demo [--nproc N] [--strategy FILE] [--steps N]
+    python3 launch/run.py test [pytest's arguments]
+
+The first run creates .venv in the checkout and installs what is needed there.
+"""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+OLDEST_PYTHON = (3, 10)
+TORCH = "torch==2.13.0"
+
+# The arguments of each `pip install` that a command needs.
+INSTALLS = {
+    "demo": [[TORCH, "--editable", "."]],
+    # The tests use only timm's optimizers, and its dependency torchvision could replace the pinned torch.
+    "test": [[TORCH, "--editable", ".[dev]"], ["--no-deps", "timm"]],
+}
+
+
+def has_pip() -> bool:
+    return PYTHON.exists() and subprocess.call([PYTHON, "-c", "import pip"], stderr=subprocess.DEVNULL) == 0
+
+
+def create_environment() -> None:
+    print(f"Creating {VENV}", file=sys.stderr)
+    try:
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(
+            f"Could not create {VENV}: {error}\n"
+            "Check that the folder is writable. On Debian and Ubuntu, install python3-venv."
+        )
+
+
+def set_up(command: str) -> None:
+    """Install what `command` needs, unless that was done for this place and these requirements."""
+    wanted = repr((ROOT, INSTALLS[command])).encode() + (ROOT / "pyproject.toml").read_bytes()
+    digest = hashlib.sha256(wanted).hexdigest()
+    stamp = VENV / f"ready-for-{command}"
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == digest:
+        return
+    if not has_pip():
+        create_environment()
+    for arguments in INSTALLS[command]:
+        print(f"Installing {' '.join(arguments)}", file=sys.stderr)
+        pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        if subprocess.call([*pip, *arguments], cwd=ROOT) != 0:
+            sys.exit("The installation failed. Remove the cause that pip names above, and run this again.")
+    stamp.write_text(digest)
+
+
+def main(command: str = "", *arguments: str) -> int:
+    if command in ("-h", "--help"):
+        print(__doc__)
+        return 0
+    if command not in INSTALLS:
+        sys.exit(f"The first argument must be demo or test.\n\n{__doc__}")
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit("distopt needs Python {}.{} or newer. Run this script with one.".format(*OLDEST_PYTHON))
+    set_up(command)
+    signal.signal(signal.SIGINT, lambda *_: None)  # The child gets Ctrl-C too, and decides when to end.
+    if command == "demo":
+        return subprocess.call([PYTHON, "-m", "distopt", "demo", *arguments])
+    return subprocess.call([PYTHON, "-m", "pytest", "--numprocesses=2", *arguments], cwd=ROOT)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

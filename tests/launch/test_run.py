@@ -1,0 +1,58 @@
+"""launch/run.py, with its child processes recorded instead of run."""
+
+import pytest
+
+from launch import run
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """The commands that were started, each as its words after `python -m`."""
+    started = []
+
+    def call(command, **options):
+        started.append(" ".join(command[2:]))
+        return 0
+
+    (tmp_path / "pyproject.toml").write_text("one")
+    (tmp_path / "python").touch()
+    for name, path in {"ROOT": tmp_path, "VENV": tmp_path, "PYTHON": tmp_path / "python"}.items():
+        monkeypatch.setattr(run, name, path)
+    monkeypatch.setattr(run.subprocess, "call", call)
+    monkeypatch.setattr(run.signal, "signal", lambda *_: None)
+    return started
+
+
+def installs(calls):
+    return [call for call in calls if call.startswith("pip install")]
+
+
+def test_a_second_run_installs_nothing_and_passes_its_arguments_on(calls):
+    run.main("test")
+    assert len(installs(calls)) == 2
+    calls.clear()
+    run.main("test", "-k", "lars")
+    assert calls == ["pytest --numprocesses=2 -k lars"]
+
+
+def test_changed_requirements_are_installed(calls, tmp_path):
+    run.main("demo")
+    (tmp_path / "pyproject.toml").write_text("two")
+    run.main("demo", "--steps=5")
+    assert len(installs(calls)) == 2
+    assert calls[-1] == "distopt demo --steps=5"
+
+
+def test_a_failed_installation_is_tried_again(calls, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(run.subprocess, "call", lambda command, **_: int("install" in command))
+        with pytest.raises(SystemExit, match="installation failed"):
+            run.main("demo")
+    run.main("demo")
+    assert len(installs(calls)) == 1
+
+
+def test_an_unknown_command_installs_nothing(calls):
+    with pytest.raises(SystemExit, match="demo or test"):
+        run.main("tests")
+    assert calls == []
