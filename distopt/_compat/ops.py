@@ -1,5 +1,7 @@
 """ATen's multi-tensor operators, and the private parts of `torch.optim` that the optimizers need."""
 
+from importlib import import_module
+
 import torch
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
@@ -32,6 +34,14 @@ def has_fused(rule: str, device: torch.device) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{rule}_", key)
 
 
-def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices and values of a COO tensor, which may hold duplicates."""
-    return tensor._indices(), tensor._values()
+def sparse_indices(tensor: torch.Tensor) -> torch.Tensor:
+    """Those of a COO tensor that may hold duplicates."""
+    return tensor._indices()
+
+
+def hpu_is_lazy() -> bool:
+    return import_module("habana_frameworks.torch.utils.internal").is_lazy()
+
+
+def hpu_mark_step() -> None:
+    import_module("habana_frameworks.torch.core.step_closure")._mark_step_if_lazy()

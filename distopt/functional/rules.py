@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.functional.scalars import number, snapshot
 from distopt.kernels.interface import (
     AdagradOptions,
     AdamOptions,
@@ -18,6 +17,7 @@ from distopt.kernels.interface import (
     Trust,
     is_zero,
 )
+from distopt.kernels.scalars import number, snapshot
 
 Group = Mapping[str, Any]
 

@@ -1,5 +1,25 @@
-"""Back ends for the arithmetic of an update, and the builders that pick one."""
+"""Back ends for the arithmetic of an update, and the builders that pick one. Only the builders are public."""
 
-from distopt.kernels.builders import available, select
+from distopt.kernels.builders import (
+    ForeachBuilder,
+    FusedAdamBuilder,
+    FusedBuilder,
+    HpuBuilder,
+    NativeBuilder,
+    ReferenceBuilder,
+    ScriptBuilder,
+    available,
+    select,
+)
 
-__all__ = ["available", "select"]
+__all__ = [
+    "ForeachBuilder",
+    "FusedAdamBuilder",
+    "FusedBuilder",
+    "HpuBuilder",
+    "NativeBuilder",
+    "ReferenceBuilder",
+    "ScriptBuilder",
+    "available",
+    "select",
+]

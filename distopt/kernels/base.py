@@ -1,6 +1,8 @@
 """What the kernels that are written with ATen have in common."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,7 +13,7 @@ from distopt._compat import ops
 from distopt.kernels import formulas
 from distopt.kernels.checks import check, check_squares
 from distopt.kernels.interface import Batch, Kernel, Options, Scaling, SGDOptions, Trust
-from distopt.kernels.operands import scalar
+from distopt.kernels.operands import reseeded, scalar, store
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -79,6 +81,22 @@ def trust_ratios(options: Options, trust: Trust, squares: Tensor) -> Tensor:
     else:
         ratios = formulas.lamb_ratio(w_norm, other_norm, coeff, eps, trust.trust_clip)
     return torch.where(scalar(trust.adapt, device) != 0, ratios, 1.0) if trust.adapt is not True else ratios
+
+
+@contextmanager
+def updating_masters(batch: Batch, found_inf: Tensor | None) -> Iterator[list[Tensor]]:
+    """The tensors for an operator to update in place: the masters if there are any, or the parameters."""
+    if batch.masters is None:
+        yield batch.params
+        return
+    for master, param in zip(batch.masters, batch.params, strict=True):
+        store(master, reseeded(master, param), found_inf)
+    yield batch.masters
+    if found_inf is None:
+        ops.foreach_copy_(batch.params, batch.masters)
+    else:
+        for master, param in zip(batch.masters, batch.params, strict=True):
+            store(param, master, found_inf)
 
 
 def is_on_host(tensor: Tensor) -> bool:

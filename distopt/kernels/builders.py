@@ -1,8 +1,14 @@
-"""Op builders: each says whether its kernel can run here, and loads it on first use."""
+"""Op builders: each says whether its kernel can run here, and loads it on first use.
 
+They have the members of DeepSpeed's builders, but compile nothing: the extension is built at install.
+"""
+
+import os
 from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,26 +17,62 @@ from distopt.errors import DistoptError
 from distopt.kernels.checks import DTYPES
 from distopt.kernels.interface import Kernel
 
+if TYPE_CHECKING:
+    from distopt.kernels.deepspeed import AdamOp
+
+_SOURCES = Path(__file__).parent / "csrc"
+
 
 class OpBuilder:
     NAME: str
+    BUILD_VAR: str
+    """The environment variable that switches the kernel off when it is 0."""
+    _DEVICE: str | None = None
+    """The one type of device that the kernel is for, if there is one."""
+
+    def __init_subclass__(cls) -> None:
+        cls.BUILD_VAR = f"DISTOPT_BUILD_{cls.NAME.upper()}"
 
     def absolute_name(self) -> str:
         return f"distopt.kernels.{self.NAME}"
 
-    def why_not(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """The reason why the kernel cannot update such parameters, or None if it can."""
-        if dtype not in DTYPES:
-            return f"it takes {', '.join(map(str, DTYPES))}, not {dtype}"
+    def sources(self) -> list[str]:
+        return []
+
+    def include_paths(self) -> list[str]:
+        return []
+
+    def why_not(
+        self, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32
+    ) -> str | None:
+        """Why the kernel cannot update such parameters, or None. The device defaults to its own."""
+        device = torch.device(device or self._DEVICE or "cpu")
+        if os.environ.get(self.BUILD_VAR) == "0":
+            return f"{self.BUILD_VAR}=0 switches it off"
+        if dtype.to_real() not in DTYPES:
+            return f"it takes floating-point tensors of 16 to 64 bits, not {dtype}"
+        if self._DEVICE not in (None, device.type):
+            return f"it takes {self._DEVICE} tensors, not {device.type} ones"
+        return self._obstacle(device, dtype.to_real())
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        reason = self.why_not()
+        if verbose and reason is not None:
+            print(f"The {self.NAME} kernel cannot run: {reason}.")
+        return reason is None
+
+    def load(self, verbose: bool = False) -> "AdamOp":
+        """An object whose `multi_tensor_adam` runs on this kernel."""
+        reason = self.why_not()
+        if reason is not None:
+            raise DistoptError(f"The {self.NAME} kernel cannot run: {reason}. Use another builder.")
+        return import_module("distopt.kernels.deepspeed").AdamOp(self._kernel_name())
+
+    def _obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
 
-    def load(self) -> Kernel:
-        return _instance(self.absolute_name(), f"{self.NAME.capitalize()}Kernel")
-
-
-@cache
-def _instance(module: str, name: str) -> Kernel:
-    return getattr(import_module(module), name)()
+    def _kernel_name(self) -> str:
+        return self.NAME
 
 
 class ReferenceBuilder(OpBuilder):
@@ -44,35 +86,112 @@ class ForeachBuilder(OpBuilder):
 class ScriptBuilder(OpBuilder):
     NAME = "script"
 
+    def _obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        return "PYTORCH_JIT=0 switches TorchScript off" if os.environ.get("PYTORCH_JIT") == "0" else None
+
 
 class FusedBuilder(OpBuilder):
     NAME = "fused"
 
-    def why_not(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        if not ops.has_fused("adam", device):
-            return f"this torch has no fused optimizers for {device.type} tensors"
-        return super().why_not(device, dtype)
+    def _obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        return (
+            None if ops.has_fused("adam", device) else f"this torch has no fused optimizers for {device.type}"
+        )
 
 
-BUILDERS = {b.NAME: b for b in (FusedBuilder(), ForeachBuilder(), ReferenceBuilder(), ScriptBuilder())}
+class NativeBuilder(OpBuilder):
+    NAME = "native"
+    _DEVICE = "cpu"
+
+    def sources(self) -> list[str]:
+        return sorted(map(str, _SOURCES.glob("*.c")))
+
+    def include_paths(self) -> list[str]:
+        return [str(_SOURCES)]
+
+    def _obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        error = _import_error("distopt.kernels._native")
+        if isinstance(error, ModuleNotFoundError):
+            return (
+                "its extension was not built; install gcc or clang and Python's headers, then distopt again"
+            )
+        return error and f"its extension does not load ({error}); install distopt again"
+
+
+class HpuBuilder(OpBuilder):
+    NAME = "hpu"
+    _DEVICE = "hpu"
+
+    def _obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        error = _import_error("habana_frameworks.torch.core")
+        if error is not None:
+            return f"Intel Gaudi's software does not load ({error})"
+        if not hasattr(torch.ops.hpu, "optimizer_adamw"):
+            return "this version of habana_frameworks has no torch.ops.hpu.optimizer_adamw"
+        return "a Gaudi has no float64" if dtype == torch.float64 else None
+
+
+class FusedAdamBuilder(OpBuilder):
+    """Stands in for DeepSpeed's builder of this name. Its operator picks the best kernel at each call."""
+
+    NAME = "fused_adam"
+
+    def absolute_name(self) -> str:
+        return "distopt.kernels.deepspeed"
+
+    def _kernel_name(self) -> str:
+        return "auto"
+
+
+BUILDERS = {
+    builder.NAME: builder()
+    for builder in (NativeBuilder, HpuBuilder, FusedBuilder, ForeachBuilder, ReferenceBuilder, ScriptBuilder)
+}
 """Best first."""
+
+
+@cache
+def _import_error(module: str) -> Exception | None:
+    try:
+        import_module(module)
+    except (ImportError, OSError) as error:
+        return error.with_traceback(None)
+    return None
+
+
+@cache
+def _kernel(name: str) -> Kernel:
+    return getattr(import_module(BUILDERS[name].absolute_name()), f"{name.capitalize()}Kernel")()
 
 
 def available(device: torch.device, dtype: torch.dtype) -> list[str]:
     """The kernels that can update such parameters, best first. Complex ones count as their real view."""
-    return [name for name, builder in BUILDERS.items() if builder.why_not(device, dtype.to_real()) is None]
+    return [name for name, builder in BUILDERS.items() if builder.why_not(device, dtype) is None]
+
+
+def require(name: str) -> None:
+    """Raise unless the kernel of that name can run here, on some device."""
+    _check_name(name)
+    reason = None if name == "auto" else BUILDERS[name].why_not()
+    if reason is not None:
+        raise DistoptError(f"The {name} kernel cannot run: {reason}. Use the kernel auto.")
+
+
+def _check_name(name: str) -> None:
+    if name != "auto" and name not in BUILDERS:
+        hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), BUILDERS, n=1))
+        raise DistoptError(f"There is no kernel {name!r}.{hint} Use one of: auto, {', '.join(BUILDERS)}.")
 
 
 def select(name: str, device: torch.device, dtype: torch.dtype) -> Kernel:
     """The kernel of that name, or the best one for "auto"."""
-    if name == "auto":
-        name = next(iter(available(device, dtype)), "reference")
-    if name not in BUILDERS:
-        hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), BUILDERS, n=1))
-        raise DistoptError(f"There is no kernel {name!r}.{hint} Use one of: auto, {', '.join(BUILDERS)}.")
-    reason = BUILDERS[name].why_not(device, dtype.to_real())
-    if reason is not None:
-        others = available(device, dtype)
-        remedy = f"Use one of: auto, {', '.join(others)}." if others else "Use floating-point parameters."
-        raise DistoptError(f"The {name} kernel cannot run: {reason}. {remedy}")
-    return BUILDERS[name].load()
+    _check_name(name)
+    for candidate in BUILDERS if name == "auto" else (name,):
+        reason = BUILDERS[candidate].why_not(device, dtype)
+        if reason is None:
+            return _kernel(candidate)
+    others = available(device, dtype)
+    remedy = (
+        f"Use one of: auto, {', '.join(others)}." if others else "Use fp32, fp64, bf16 or fp16 parameters."
+    )
+    raise DistoptError(f"The {name} kernel cannot run: {reason}. {remedy}")

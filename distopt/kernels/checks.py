@@ -1,6 +1,7 @@
 """What must hold for a batch before a kernel writes to it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from operator import attrgetter
 
 import torch
@@ -16,6 +17,8 @@ _kind = attrgetter("dtype", "device", "layout")
 
 
 def check(options: Options, batch: Batch, scaling: Scaling) -> None:
+    if torch.compiler.is_compiling():
+        return  # Tracing runs every operator on fake tensors first.
     names = state_names(options)
     if batch.cache.get("checked") != names:
         _check_batch(names, batch)
@@ -71,14 +74,26 @@ def _expect_all(
 ) -> None:
     if len(tensors) != len(shapes):
         raise ArgumentError(f"Got {len(tensors)} {name} for {len(shapes)} parameters. Pass one for each.")
-    if list(map(_shape, tensors)) != shapes or set(map(_kind, tensors)) != {(dtype, device, torch.strided)}:
-        for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True)):
-            _expect(f"{name}[{index}]", tensor, shape, dtype, device)
+    with suppress(AttributeError):  # Something that is no tensor.
+        if list(map(_shape, tensors)) == shapes and set(map(_kind, tensors)) == {
+            (dtype, device, torch.strided)
+        }:
+            return
+    for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True)):
+        _expect(f"{name}[{index}]", tensor, shape, dtype, device)
 
 
-def _expect(name: str, tensor: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+def expect_like(name: str, tensor: object, param: Tensor, *, dense: bool = True) -> None:
+    _expect(name, tensor, param.shape, param.dtype, param.device, dense)
+
+
+def _expect(
+    name: str, tensor: object, shape: torch.Size, dtype: torch.dtype, device: torch.device, dense: bool = True
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"{name} is a {type(tensor).__name__}. Pass a whole tensor.")
     for what, found, wanted in (
-        ("layout", tensor.layout, torch.strided),
+        ("layout", tensor.layout, torch.strided if dense else tensor.layout),
         ("shape", tuple(tensor.shape), tuple(shape)),
         ("dtype", tensor.dtype, dtype),
         ("device", tensor.device, device),

@@ -34,7 +34,7 @@ _RUN_ON_DEVICE = 1 << 26
 class _Run:
     """Neighbouring tensors of a batch, in the dtype of the arithmetic.
 
-    The lists are the stored tensors themselves where possible, and otherwise copies that `commit` writes back.
+    The lists are the stored tensors themselves where possible, and otherwise copies, to be committed.
     """
 
     def __init__(self, options: Options, batch: Batch, scaling: Scaling, rows: slice) -> None:

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from distopt._compat import ops
-from distopt.kernels.base import settle
+from distopt.kernels.base import settle, updating_masters
 from distopt.kernels.checks import HALVES, is_flat
 from distopt.kernels.foreach import ForeachKernel
 from distopt.kernels.interface import AdagradOptions, AdamOptions, Batch, Options, Scaling, is_zero
-from distopt.kernels.operands import reseeded, store
 
 
 class FusedKernel(ForeachKernel):
@@ -27,16 +26,8 @@ class FusedKernel(ForeachKernel):
         if grad_scale is not None and not batch.scratch_grads:
             # The operators write the unscaled gradient back, so they get a copy.
             grads = [grad.clone() for grad in grads]
-        weights = batch.params if batch.masters is None else batch.masters
-        if batch.masters is not None:
-            for master, param in zip(batch.masters, batch.params, strict=True):
-                store(master, reseeded(master, param), found_inf)
-        _launch(options, batch, weights, grads, Scaling(grad_scale, found_inf))
-        if batch.masters is not None and found_inf is None:
-            ops.foreach_copy_(batch.params, batch.masters)
-        elif batch.masters is not None:
-            for master, param in zip(batch.masters, batch.params, strict=True):
-                store(param, master, found_inf)
+        with updating_masters(batch, found_inf) as weights:
+            _launch(options, batch, weights, grads, Scaling(grad_scale, found_inf))
 
 
 def _is_fusable(options: Options, batch: Batch) -> bool:

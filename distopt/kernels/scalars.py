@@ -1,4 +1,4 @@
-"""Reading and validating the numeric options of a parameter group."""
+"""Reading and validating the numeric options of an update."""
 
 import math
 from numbers import Real
@@ -14,7 +14,7 @@ _RANGES = {
     "betas[0]": (0.0, 1.0),
     "betas[1]": (0.0, 1.0),
     "dampening": (-math.inf, math.inf),
-    "warmup_num_iters": (0.0, math.inf),
+    "step": (1.0, math.inf),
 }
 
 
@@ -25,9 +25,7 @@ def number(name: str, value: Any, *, signed: bool = False) -> float:
         value = float(value.detach() if isinstance(value, Tensor) else value)
     low, high = (-math.inf, math.inf) if signed else _RANGES.get(name, (0.0, math.inf))
     if not (low <= value < high and value > -math.inf):
-        wanted = (
-            "a finite number" if low < 0 else "a finite number >= 0" if high > 1 else "a number in [0, 1)"
-        )
+        wanted = f"a number in [{low:g}, {high:g})" if low > -math.inf else "a finite number"
         raise ArgumentError(f"Invalid {name}: {value}. Use {wanted}.")
     return value
 

@@ -1,0 +1,15 @@
+from torch import Tensor
+
+def instruction_sets() -> dict[str, int]: ...
+def run(
+    reader: object,
+    instruction_set: int,
+    threads: int,
+    openmp: bool,
+    rule: int,
+    passes: int,
+    columns: tuple[list[Tensor] | None, ...],
+    squares: Tensor | None,
+    /,
+    **options: float | Tensor,
+) -> bool: ...

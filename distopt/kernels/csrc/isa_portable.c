@@ -1,0 +1,51 @@
+/* 128-bit vectors in plain C, which the compiler maps to SSE2, NEON or scalar code. */
+#define BYTES 16
+#define TARGET
+#define ENTRY distopt_portable
+#include "vectors.h"
+
+typedef uint16_t Shorts __attribute__((vector_size(BYTES / 2)));
+typedef int32_t Ints __attribute__((vector_size(BYTES)));
+
+INLINE Floats root_f32(Floats x) {
+    return (Floats){__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
+}
+
+INLINE Doubles root_f64(Doubles x) { return (Doubles){__builtin_sqrt(x[0]), __builtin_sqrt(x[1])}; }
+INLINE Doubles plus_exact_square(Doubles sum, Doubles x) { return sum + x * x; }
+
+INLINE Doubles widen(Floats x, int upper_half) { return (Doubles){x[2 * upper_half], x[2 * upper_half + 1]}; }
+
+INLINE Words load_u16(const char *from) {
+    Shorts x;
+    memcpy(&x, from, sizeof x);
+    return __builtin_convertvector(x, Words);
+}
+
+INLINE void store_u16(char *to, Words x) {
+    Shorts narrow = __builtin_convertvector(x, Shorts);
+    memcpy(to, &narrow, sizeof narrow);
+}
+
+/* The difference between the exponent biases of fp32 and fp16, in fp32's exponent field. */
+#define REBIAS (112u << 23)
+
+INLINE Floats load_f16(const char *from) {
+    Words half = load_u16(from), size = half & 0x7fff;
+    Words bits = (size << 13) + REBIAS;
+    bits = CHOOSE(size >= 0x7c00, bits | 0x7f800000, bits);
+    bits = CHOOSE(size < 0x0400, __builtin_convertvector((Ints)size, Floats) * 0x1p-24f, bits);
+    return (Floats)(bits | (half & 0x8000) << 16);
+}
+
+INLINE void store_f16(char *to, Floats x) {
+    Words size = (Words)x & 0x7fffffff, zero = {0};
+    Words half = (size - REBIAS + 0xfff + (size >> 13 & 1)) >> 13;
+    /* Next to 0.5, floats are 2^-24 apart, as subnormal halves are: the addition does the rounding. */
+    half = CHOOSE(size < 0x38800000, (Words)((Floats)size + 0.5f) - 0x3f000000, half);
+    half = CHOOSE(size >= 0x47800000, zero + 0x7c00, half);
+    half = CHOOSE(size > 0x7f800000, zero + 0x7e00, half);
+    store_u16(to, half | ((Words)x >> 16 & 0x8000));
+}
+
+#include "loops.h"

@@ -1,0 +1,42 @@
+/* One call over many tensors: from options to factors, and from tensors to spans on threads. */
+#ifndef DISTOPT_JOB_H
+#define DISTOPT_JOB_H
+
+#include "span.h"
+
+/* The fields of the options and of `Trust` in interface.py. A layer-wise job has the decay of the latter. */
+typedef struct {
+    double lr, beta1, beta2, eps, weight_decay, lr_decay, warmup_lr_multiplier, warmup_num_iters;
+    double momentum, dampening, grad_scale, coeff, trust_eps;
+    int decoupled, amsgrad, maximize, bias_correction, nesterov, adapt, trust_clip, lr_in_momentum;
+} Options;
+
+typedef struct {
+    Span span;
+    float *step;
+} Row;
+
+typedef struct {
+    SpanFunction run_span;
+    int threads, openmp;
+    enum Rule rule;
+    enum Format format;
+    Options options;
+    int64_t count;
+    Row *rows;
+    double (*squares)[2]; /* one pair per row: MEASURE writes them and ADAPT reads them */
+} Job;
+
+/* The passes to run, as bits. COUNT first adds 1 to each step. */
+enum { DO_UPDATE = 1 << UPDATE, DO_MEASURE = 1 << MEASURE, DO_ADAPT = 1 << ADAPT, DO_COUNT = 1 << 3 };
+
+/* Returns 0, with nothing written, if it is out of memory. */
+int distopt_run(const Job *job, int passes);
+
+/* Calls `work` on up to `threads` threads at once, this one among them, and waits for them. */
+void distopt_parallel(void (*work)(void *), void *argument, int threads, int openmp);
+
+/* By name, or NULL if this processor lacks it. */
+SpanFunction distopt_instruction_set(const char *name);
+
+#endif

@@ -1,0 +1,49 @@
+/* What an instruction set is asked to do: one pass of one rule over a contiguous span of one tensor. */
+#ifndef DISTOPT_SPAN_H
+#define DISTOPT_SPAN_H
+
+#include <stdint.h>
+
+enum Rule { ADAM, ADAGRAD, SGD };
+
+/* UPDATE is a plain rule. MEASURE and ADAPT are the two passes of a layer-wise one. */
+enum Pass { UPDATE, MEASURE, ADAPT };
+
+/* How the weights are stored. The last two come with fp32 masters, gradients and state. */
+enum Format { F32, F64, BF16, F16, BF16_MASTERED, F16_MASTERED };
+
+/* SGD's momentum buffer and Adagrad's sum are in FIRST; Adam has m, v and the largest v. */
+enum Column { PARAM, MASTER, GRAD, FIRST, SECOND, LARGEST, COLUMNS };
+
+typedef struct {
+    char *column[COLUMNS]; /* NULL where unused */
+    int64_t size;
+} Span;
+
+/* The options, step count and trust ratio of one tensor, reduced to what the loops multiply by. */
+typedef struct {
+    enum Rule rule;
+    enum Format format;
+    int divide, decays, nesterov;
+    double unscale;       /* multiplies the gradient, or divides it */
+    double shrink, decay; /* w = shrink w is decoupled weight decay; decay w is the added kind */
+    double keep1, take1, debias1, keep2, take2, root_debias2, eps;
+    double ratio; /* scales what enters SGD's momentum */
+    double lr;
+} Factors;
+
+/* MEASURE leaves the squares of the two norms in `squares`. */
+typedef void (*SpanFunction)(enum Pass pass, const Factors *factors, const Span *span, double squares[2]);
+
+void distopt_portable(enum Pass, const Factors *, const Span *, double[2]);
+#if defined(__x86_64__)
+void distopt_avx2(enum Pass, const Factors *, const Span *, double[2]);
+void distopt_avx512(enum Pass, const Factors *, const Span *, double[2]);
+#endif
+
+static inline int element_bytes(enum Format format, enum Column column) {
+    if (format == F32 || format == F64) return format == F32 ? 4 : 8;
+    return format == BF16 || format == F16 || column == PARAM ? 2 : 4;
+}
+
+#endif

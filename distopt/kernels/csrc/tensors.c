@@ -1,0 +1,140 @@
+#include "tensors.h"
+
+#include <string.h>
+
+/* The memory layouts of DLTensor and DLPackExchangeAPI, in version 1 of DLPack. */
+typedef struct {
+    char *data;
+    int32_t device_type, device_id, ndim;
+    uint8_t code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+} Description;
+
+typedef struct {
+    uint32_t major, minor;
+    void *unused[4];
+    int (*describe)(void *tensor, Description *out);
+} Exchange;
+
+enum { ON_CPU = 1, CODE_FLOAT = 2, CODE_BFLOAT = 4, MOST_DIMS = 16, UNKNOWN = -1 };
+
+typedef struct {
+    char *data;
+    int format, ndim;
+    int64_t size, shape[MOST_DIMS], strides[MOST_DIMS];
+} View;
+
+typedef struct {
+    const Exchange *exchange;
+    PyObject *function;
+} Reader;
+
+static Reader open_reader(PyObject *reader) {
+    static const char name[] = "dlpack_exchange_api";
+    const Exchange *exchange = PyCapsule_IsValid(reader, name) ? PyCapsule_GetPointer(reader, name) : NULL;
+    return (Reader){exchange && exchange->major == 1 && exchange->describe ? exchange : NULL, reader};
+}
+
+static int format_of(const Description *d) {
+    if (d->code == CODE_BFLOAT) return d->bits == 16 ? BF16 : UNKNOWN;
+    if (d->code != CODE_FLOAT) return UNKNOWN;
+    return d->bits == 32 ? F32 : d->bits == 64 ? F64 : d->bits == 16 ? F16 : UNKNOWN;
+}
+
+static int fill_view(const Description *d, View *view) {
+    if (d->device_type != ON_CPU || d->ndim > MOST_DIMS || (d->ndim && !d->strides)) return 0;
+    view->format = format_of(d);
+    view->ndim = d->ndim;
+    view->size = 1;
+    for (int k = 0; k < d->ndim; k++) {
+        view->size *= view->shape[k] = d->shape[k];
+        view->strides[k] = d->shape[k] > 1 ? d->strides[k] : 0;
+    }
+    view->data = d->data ? d->data + d->byte_offset : NULL;
+    /* Wrapper subclasses, such as DTensor, have elements but no memory. */
+    return view->format != UNKNOWN && (view->data || !view->size);
+}
+
+static int read_view(Reader reader, PyObject *tensor, View *view) {
+    int ok;
+    if (reader.exchange) {
+        Description description;
+        ok = !reader.exchange->describe(tensor, &description) && fill_view(&description, view);
+    } else {
+        PyObject *capsule = PyObject_CallFunctionObjArgs(reader.function, tensor, NULL);
+        const Description *description = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
+        ok = description && fill_view(description, view);
+        Py_XDECREF(capsule);
+    }
+    if (!ok) PyErr_Clear();
+    return ok;
+}
+
+/* Whether the elements fill one range of memory, in any order of the dimensions. */
+static int is_dense(const View *view) {
+    for (int64_t filled = 1; filled < view->size;) {
+        int k = 0;
+        while (k < view->ndim && view->strides[k] != filled) k++;
+        if (k == view->ndim) return 0;
+        filled *= view->shape[k];
+    }
+    return 1;
+}
+
+static int is_alike(const View *a, const View *b) {
+    if (a->ndim != b->ndim) return 0;
+    for (int k = 0; k < a->ndim; k++)
+        if (a->shape[k] != b->shape[k] || (a->size && a->strides[k] != b->strides[k])) return 0;
+    return 1;
+}
+
+/* With thousands of small tensors, waiting for their descriptions to come from memory takes longer than
+ * the update. A tensor's first field points at them; a prefetch cannot fault, should that ever change. */
+static void prefetch_row(PyObject *columns[COLUMNS + 1], Py_ssize_t row) {
+    for (int c = 0; c <= COLUMNS; c++) {
+        if (columns[c] == Py_None) continue;
+        PyObject *tensor = PyList_GetItem(columns[c], row);
+        if (Py_TYPE(tensor) != Py_TYPE(PyList_GetItem(columns[c], 0))) continue; /* row 0 is known to be tensors */
+        uintptr_t inside;
+        memcpy(&inside, tensor + 1, sizeof inside);
+        for (int offset = -128; offset < 192; offset += 64) __builtin_prefetch((void *)(inside + offset));
+    }
+}
+
+int distopt_read_rows(PyObject *reader_object, PyObject *columns[COLUMNS + 1], Job *job) {
+    Reader reader = open_reader(reader_object);
+    for (int c = 0; c <= COLUMNS; c++)
+        if (columns[c] != Py_None && !(PyList_Check(columns[c]) && PyList_Size(columns[c]) == job->count)) return 0;
+
+    int mastered = columns[MASTER] != Py_None, outer = UNKNOWN;
+    for (Py_ssize_t i = 0; i < job->count; i++) {
+        View param, other;
+        if (!read_view(reader, PyList_GetItem(columns[PARAM], i), &param) || !is_dense(&param)) return 0;
+        if (i == 0) outer = param.format;
+        if (param.format != outer || (mastered && outer != BF16 && outer != F16)) return 0;
+        Row *row = &job->rows[i];
+        row->span = (Span){.column[PARAM] = param.data, .size = param.size};
+        for (int c = PARAM + 1; c < COLUMNS; c++) {
+            if (columns[c] == Py_None) continue;
+            if (!read_view(reader, PyList_GetItem(columns[c], i), &other)) return 0;
+            if (other.format != (mastered ? F32 : outer) || !is_alike(&param, &other)) return 0;
+            row->span.column[c] = other.data;
+        }
+        if (!read_view(reader, PyList_GetItem(columns[COLUMNS], i), &other)) return 0;
+        if (other.format != F32 || other.ndim) return 0;
+        row->step = (float *)other.data;
+        if (i + 4 < job->count) prefetch_row(columns, i + 4);
+    }
+    job->format = !mastered ? outer : outer == BF16 ? BF16_MASTERED : F16_MASTERED;
+    return 1;
+}
+
+int distopt_read_squares(PyObject *reader, PyObject *squares, Job *job) {
+    View view, wanted = {.ndim = 2, .size = 2 * job->count, .shape = {job->count, 2}};
+    wanted.strides[0] = job->count > 1 ? 2 : 0, wanted.strides[1] = 1;
+    if (!read_view(open_reader(reader), squares, &view) || view.format != F64 || !is_alike(&wanted, &view)) return 0;
+    job->squares = (void *)view.data;
+    return 1;
+}

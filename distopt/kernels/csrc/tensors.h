@@ -1,0 +1,19 @@
+/* Reading torch's tensors through DLPack, a stable C interface, so that nothing links torch. */
+#ifndef DISTOPT_TENSORS_H
+#define DISTOPT_TENSORS_H
+
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include "job.h"
+
+/* `reader` is the capsule of DLPack's exchange API, or a function that gives the capsule of one tensor.
+ * Both functions return 0, with no exception set, unless the loops can safely run over the memory. */
+
+/* Fills the job's format and rows. `columns` has a list or None per `Column`, and then the list of steps. */
+int distopt_read_rows(PyObject *reader, PyObject *columns[COLUMNS + 1], Job *job);
+
+int distopt_read_squares(PyObject *reader, PyObject *squares, Job *job);
+
+#endif

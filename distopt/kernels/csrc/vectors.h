@@ -1,0 +1,29 @@
+/* Vector types of BYTES bytes. An instruction set defines BYTES and TARGET, includes this file, defines
+ * the primitives declared here, and includes "loops.h". */
+#include <string.h>
+
+#include "span.h"
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+
+typedef float Floats __attribute__((vector_size(BYTES)));
+typedef double Doubles __attribute__((vector_size(BYTES)));
+typedef uint32_t Words __attribute__((vector_size(BYTES)));
+
+enum { FLOATS = BYTES / 4, DOUBLES = BYTES / 8 };
+
+/* Correctly rounded, like every operation in the loops: that is why all instruction sets agree. */
+INLINE Floats root_f32(Floats x);
+INLINE Doubles root_f64(Doubles x);
+
+/* sum + x * x, where the product needs no rounding, so that a fused multiply-add gives the same bits. */
+INLINE Doubles plus_exact_square(Doubles sum, Doubles x);
+
+INLINE Doubles widen(Floats x, int upper_half);
+INLINE Words load_u16(const char *from);
+INLINE void store_u16(char *to, Words x);
+INLINE Floats load_f16(const char *from);
+INLINE void store_f16(char *to, Floats x);
+
+/* For vectors of any type; a comparison gives the mask. */
+#define CHOOSE(mask, yes, no) (((Words)(mask) & (Words)(yes)) | (~(Words)(mask) & (Words)(no)))

@@ -1,0 +1,12 @@
+"""`torch.optim.Optimizer` classes on distopt's kernels. They work with and without `distopt.wrap`."""
+
+from distopt.functional.rules import RULES
+from distopt.optim import in_backward
+from distopt.optim.layerwise import LAMB, LARS
+from distopt.optim.standard import SGD, Adagrad, Adam, AdamW, FusedAdam
+
+__all__ = ["LAMB", "LARS", "SGD", "Adagrad", "Adam", "AdamW", "FusedAdam"]
+
+for _class in (LAMB, LARS, SGD, Adagrad, Adam, AdamW, FusedAdam):
+    RULES[_class] = _class.rule
+    in_backward.register(_class)

@@ -1,0 +1,49 @@
+"""Lets DDP and ZeroRedundancyOptimizer run these optimizers during backward.
+
+Both look an optimizer's class up in torch's table of functional counterparts.
+"""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from distopt.functional.update import Update
+from distopt.optim.base import KernelOptimizer
+
+
+class Counterpart:
+    """Takes the arguments of the optimizer's own class, whose order differs from the functional one's."""
+
+    def __init__(
+        self,
+        optimizer_class: type[KernelOptimizer],
+        params: list[Tensor],
+        *args: Any,
+        _allow_empty_param_list: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._optimizer = optimizer_class([{"params": params}], *args, **kwargs)
+        self.param_group = self._optimizer.param_groups[0]
+        self.state = self._optimizer.state
+
+    def step(self, gradients: list[Tensor | None]) -> None:
+        self._update().apply(self.param_group["params"], gradients, self.state)
+
+    def step_param(self, param: Tensor, grad: Tensor | None) -> None:
+        self._update().apply([param], [grad], self.state)
+
+    def _update(self) -> Update:
+        return Update(self._optimizer.rule, self.param_group, self._optimizer.kernel)
+
+
+def register(optimizer_class: type[KernelOptimizer]) -> None:
+    if not dist.is_available():
+        return
+    with warnings.catch_warnings():
+        # That package scripts its own optimizers when it is imported, and warns about each.
+        warnings.filterwarnings("ignore", message=r"`torch\.jit\.")
+        from torch.distributed.optim.utils import register_functional_optim
+    register_functional_optim(optimizer_class, partial(Counterpart, optimizer_class))

@@ -1,0 +1,98 @@
+"""Optimizers that scale each tensor's step by a trust ratio.
+
+A group with `exclude=True` gets no weight decay and a ratio of 1. With `always_adapt=False`, so does any
+group whose decay is 0.
+"""
+
+from torch.optim.optimizer import ParamsT
+
+from distopt.functional.rules import LAMBRule, LARSRule
+from distopt.kernels.interface import Scalar
+from distopt.optim.base import KernelOptimizer
+
+
+class LARS(KernelOptimizer):
+    """SGD on r (g + weight_decay w), where r = trust_coeff |w| / (|g| + weight_decay |w| + eps).
+
+    `trust_clip` makes it LARC: r = min(r / lr, 1). `lr_in_momentum` multiplies by lr before the momentum
+    buffer, as MLPerf does, instead of after it, as timm does.
+    """
+
+    rule = LARSRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1.0,
+        momentum: Scalar = 0,
+        dampening: Scalar = 0,
+        weight_decay: Scalar = 0,
+        nesterov: bool = False,
+        *,
+        trust_coeff: Scalar = 0.001,
+        eps: Scalar = 0,
+        trust_clip: bool = False,
+        always_adapt: bool = True,
+        lr_in_momentum: bool = True,
+        maximize: bool = False,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(
+            params,
+            kernel,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            trust_coeff=trust_coeff,
+            eps=eps,
+            trust_clip=trust_clip,
+            always_adapt=always_adapt,
+            lr_in_momentum=lr_in_momentum,
+            maximize=maximize,
+            exclude=False,
+        )
+
+
+class LAMB(KernelOptimizer):
+    """A step of lr r u, where u is Adam's direction plus weight_decay w.
+
+    r = trust_coeff |w| / (|u| + trust_eps), and at most 1 with `trust_clip`. `eps` is Adam's.
+    """
+
+    rule = LAMBRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-6,
+        weight_decay: Scalar = 0.01,
+        amsgrad: bool = False,
+        *,
+        bias_correction: bool = True,
+        trust_coeff: Scalar = 1.0,
+        trust_eps: Scalar = 0,
+        trust_clip: bool = False,
+        always_adapt: bool = True,
+        maximize: bool = False,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(
+            params,
+            kernel,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            bias_correction=bias_correction,
+            trust_coeff=trust_coeff,
+            trust_eps=trust_eps,
+            trust_clip=trust_clip,
+            always_adapt=always_adapt,
+            maximize=maximize,
+            exclude=False,
+        )
