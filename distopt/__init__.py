@@ -7,6 +7,8 @@ from distopt.errors import CheckpointError, CommunicationError, DistoptError, St
 
 if TYPE_CHECKING:
     from distopt import functional, optim
+    from distopt.kernels import FusedAdamBuilder
+    from distopt.kernels.deepspeed import multi_tensor_adam
     from distopt.runtime.optimizer import DistributedOptimizer
     from distopt.runtime.wrap import wrap
     from distopt.strategy import Strategy
@@ -16,9 +18,11 @@ __all__ = [
     "CommunicationError",
     "DistoptError",
     "DistributedOptimizer",
+    "FusedAdamBuilder",
     "Strategy",
     "StrategyError",
     "functional",
+    "multi_tensor_adam",
     "optim",
     "wrap",
 ]
@@ -26,7 +30,9 @@ __all__ = [
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
     "DistributedOptimizer": "distopt.runtime.optimizer",
+    "FusedAdamBuilder": "distopt.kernels",
     "Strategy": "distopt.strategy",
+    "multi_tensor_adam": "distopt.kernels.deepspeed",
     "wrap": "distopt.runtime.wrap",
 }
 
