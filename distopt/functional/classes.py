@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distopt.functional.shared import start, step
+from distopt.kernels.interface import Scalar
 
 
 class _Scriptable(type):
@@ -32,10 +33,10 @@ class _FunctionalAdam(metaclass=_Scriptable):
     def __init__(
         self,
         params: list[Tensor],
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float | Tensor = 1e-8,
-        weight_decay: float | Tensor = 0.0,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-8,
+        weight_decay: Scalar = 0.0,
         amsgrad: bool = False,
         maximize: bool = False,
         foreach: bool = False,
@@ -45,7 +46,7 @@ class _FunctionalAdam(metaclass=_Scriptable):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        self.defaults: dict[str, float | Tensor] = {
+        self.defaults: dict[str, Scalar] = {
             "lr": lr,
             "beta1": betas[0],
             "beta2": betas[1],
@@ -88,10 +89,10 @@ class _FunctionalAdamW(metaclass=_Scriptable):
     def __init__(
         self,
         params: list[Tensor],
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float | Tensor = 1e-8,
-        weight_decay: float | Tensor = 1e-2,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-8,
+        weight_decay: Scalar = 1e-2,
         amsgrad: bool = False,
         maximize: bool = False,
         foreach: bool = False,
@@ -100,7 +101,7 @@ class _FunctionalAdamW(metaclass=_Scriptable):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        self.defaults: dict[str, float | Tensor] = {
+        self.defaults: dict[str, Scalar] = {
             "lr": lr,
             "beta1": betas[0],
             "beta2": betas[1],
@@ -143,13 +144,13 @@ class _FunctionalAdagrad(metaclass=_Scriptable):
     def __init__(
         self,
         params: list[Tensor],
-        lr: float | Tensor = 1e-2,
-        lr_decay: float | Tensor = 0.0,
-        weight_decay: float | Tensor = 0.0,
-        initial_accumulator_value: float | Tensor = 0.0,
-        warmup_lr_multiplier: float | Tensor = 1.0,
-        warmup_num_iters: float | Tensor = 0.0,
-        eps: float | Tensor = 1e-10,
+        lr: Scalar = 1e-2,
+        lr_decay: Scalar = 0.0,
+        weight_decay: Scalar = 0.0,
+        initial_accumulator_value: Scalar = 0.0,
+        warmup_lr_multiplier: Scalar = 1.0,
+        warmup_num_iters: Scalar = 0.0,
+        eps: Scalar = 1e-10,
         coalesce_grad: bool = True,
         foreach: bool = False,
         fused: bool = False,
@@ -157,7 +158,7 @@ class _FunctionalAdagrad(metaclass=_Scriptable):
         _allow_empty_param_list: bool = False,
         differentiable: bool = False,
     ) -> None:
-        self.defaults: dict[str, float | Tensor] = {
+        self.defaults: dict[str, Scalar] = {
             "lr": lr,
             "lr_decay": lr_decay,
             "weight_decay": weight_decay,
@@ -201,10 +202,10 @@ class _FunctionalSGD(metaclass=_Scriptable):
     def __init__(
         self,
         params: list[Tensor],
-        lr: float | Tensor = 1e-2,
-        momentum: float | Tensor = 0.0,
-        dampening: float | Tensor = 0.0,
-        weight_decay: float | Tensor = 0.0,
+        lr: Scalar = 1e-2,
+        momentum: Scalar = 0.0,
+        dampening: Scalar = 0.0,
+        weight_decay: Scalar = 0.0,
         nesterov: bool = False,
         maximize: bool = False,
         foreach: bool = False,
@@ -212,7 +213,7 @@ class _FunctionalSGD(metaclass=_Scriptable):
         _allow_empty_param_list: bool = False,
         differentiable: bool = False,
     ) -> None:
-        self.defaults: dict[str, float | Tensor] = {
+        self.defaults: dict[str, Scalar] = {
             "lr": lr,
             "momentum": momentum,
             "dampening": dampening,

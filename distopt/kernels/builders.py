@@ -115,7 +115,7 @@ class NativeBuilder(OpBuilder):
             return (
                 "its extension was not built; install gcc or clang and Python's headers, then distopt again"
             )
-        return error and f"its extension does not load ({error}); install distopt again"
+        return None if error is None else f"its extension does not load ({error}); install distopt again"
 
 
 class HpuBuilder(OpBuilder):

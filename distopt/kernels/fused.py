@@ -49,9 +49,9 @@ def _is_fusable(options: Options, batch: Batch) -> bool:
         # Dampening spares the first step, which the operator must be told on the host.
         if not (is_zero(options.dampening) or is_zero(options.momentum)):
             return False
-        # The CPU operator gives wrong results for 16-bit tensors.
-        if device.type == "cpu" and batch.grads[0].dtype in HALVES:
-            return False
+    # On 16-bit CPU tensors, these two operators are off by more than a rounding.
+    if rule != "adam" and device.type == "cpu" and batch.grads[0].dtype in HALVES:
+        return False
     return ops.has_fused(rule, device) and is_flat(options, batch)
 
 

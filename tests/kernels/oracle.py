@@ -3,11 +3,25 @@
 import numpy as np
 import torch
 
-from distopt.kernels.interface import AdagradOptions, AdamOptions, Batch, SGDOptions, state_names
+from distopt.kernels.interface import AdagradOptions, AdamOptions, Batch, SGDOptions, Trust, state_names
+
+CPU = torch.device("cpu")
+KERNELS = ["native", "fused", "foreach", "reference", "script"]
+FORMATS = [(torch.float32, False), (torch.float64, False)]
+FORMATS += [(dtype, masters) for dtype in (torch.bfloat16, torch.float16) for masters in (False, True)]
+"""The dtype of the parameters, and whether they have masters."""
+RULES = {
+    "adam": AdamOptions(0.1, 0.9, 0.99, 1e-8, 0.1),
+    "amsgrad": AdamOptions(0.1, 0.9, 0.99, 1e-8, 0.1, decoupled=True, amsgrad=True, maximize=True),
+    "adagrad": AdagradOptions(0.1, 0.01, 1e-10, 0.1),
+    "sgd": SGDOptions(0.1, 0.0, 0.0, 0.1),
+    "nesterov": SGDOptions(0.1, 0.9, 0.0, 0.1, nesterov=True),
+}
+TRUSTS = {"plain": None, "layerwise": Trust(0.5, 0.1)}
 
 
-def expected(options, trust, w, g, state, t, round_state=lambda x: x):
-    """The new weight and state of one tensor."""
+def expected(options, trust, w, g, state, t, rounded=None):
+    """The new weight and state of one tensor. A layer-wise direction comes from the `rounded` state."""
     o = options
     state = dict(state)
     g = -g if o.maximize else g
@@ -36,19 +50,19 @@ def expected(options, trust, w, g, state, t, round_state=lambda x: x):
             g = g + o.momentum * b if o.nesterov else b
         return w - outer * g, state
 
-    seen = round_state if trust is not None else lambda x: x
+    seen = rounded if rounded and trust else state
     if isinstance(o, AdamOptions):
-        state["exp_avg"] = m = o.beta1 * state["exp_avg"] + (1 - o.beta1) * g
+        state["exp_avg"] = o.beta1 * state["exp_avg"] + (1 - o.beta1) * g
         state["exp_avg_sq"] = v = o.beta2 * state["exp_avg_sq"] + (1 - o.beta2) * g**2
         if o.amsgrad:
-            state["max_exp_avg_sq"] = v = np.maximum(state["max_exp_avg_sq"], v)
-        m, v = seen(m), seen(v)
+            state["max_exp_avg_sq"] = np.maximum(state["max_exp_avg_sq"], v)
+        m, v = seen["exp_avg"], seen["max_exp_avg_sq" if o.amsgrad else "exp_avg_sq"]
         if o.bias_correction:
             m, v = m / (1 - o.beta1**t), v / (1 - o.beta2**t)
         d = m / (np.sqrt(v) + o.eps)
     else:
         state["sum"] = state["sum"] + g**2
-        d = g / (np.sqrt(seen(state["sum"])) + o.eps)
+        d = g / (np.sqrt(seen["sum"]) + o.eps)
     if trust is None:
         return w - lr * d - (lr * o.weight_decay * w if decoupled else 0), state
     u = d + trust.weight_decay * w
@@ -90,3 +104,10 @@ def run(kernel, options, trust, batch, scaling):
         kernel.update(options, batch, scaling)
     else:
         kernel.adapt(options, trust, batch, scaling, kernel.measure(options, trust, batch, scaling))
+
+
+def same_bits(these, those):
+    return all(
+        torch.equal(a.flatten().contiguous().view(torch.uint8), b.flatten().contiguous().view(torch.uint8))
+        for a, b in zip(these, those, strict=True)
+    )
