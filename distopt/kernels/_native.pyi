@@ -2,7 +2,7 @@ from torch import Tensor
 
 def instruction_sets() -> dict[str, int]: ...
 def run(
-    reader: object,
+    torch: tuple[object, type],
     instruction_set: int,
     threads: int,
     openmp: bool,

@@ -90,7 +90,7 @@ class NativeKernel(Kernel):
         if scaling.grad_scale is not None:
             numbers["grad_scale"] = scaling.grad_scale
         how = (
-            self.reader,
+            (self.reader, Tensor),
             self._number,
             torch.get_num_threads(),
             self._openmp,

@@ -183,7 +183,8 @@ def test_a_kept_batch_follows_a_tensor_to_new_memory():
 
 
 def test_a_subclass_without_memory_of_its_own_goes_through_aten():
-    param, grad = TwoTensor(torch.zeros(4), torch.ones(4)), TwoTensor(torch.ones(4), torch.ones(4))
+    # As slices, their null pointers have an offset.
+    param, grad = TwoTensor(torch.zeros(6), torch.ones(6))[2:], TwoTensor(torch.ones(6), torch.ones(6))[2:]
     batch = Batch([param], [grad], {}, [torch.tensor(0.0)])
     NativeKernel().step(SGDOptions(0.5, 0.0, 0.0, 0.0), None, batch, Scaling())
     assert (param.a.tolist(), param.b.tolist(), batch.steps[0].item()) == ([-0.5] * 4, [0.5] * 4, 1)

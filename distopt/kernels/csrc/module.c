@@ -34,11 +34,12 @@ static PyObject *run(PyObject *module, PyObject *args, PyObject *kwargs) {
         NULL};
     Job job = {.options.grad_scale = 1};
     Options *o = &job.options;
-    PyObject *reader, *squares, *c[COLUMNS + 1];
+    Torch torch;
+    PyObject *squares, *c[COLUMNS + 1];
     int set, rule, passes;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "Oiipii(OOOOOOO)O|$dddddddddddddpppppppp", keywords,
-            &reader, &set, &job.threads, &job.openmp, &rule, &passes,
+            args, kwargs, "(OO!)iipii(OOOOOOO)O|$dddddddddddddpppppppp", keywords,
+            &torch.reader, &PyType_Type, &torch.tensor_type, &set, &job.threads, &job.openmp, &rule, &passes,
             &c[PARAM], &c[MASTER], &c[GRAD], &c[FIRST], &c[SECOND], &c[LARGEST], &c[COLUMNS], &squares,
             &o->lr, &o->beta1, &o->beta2, &o->eps, &o->weight_decay, &o->lr_decay, &o->warmup_lr_multiplier,
             &o->warmup_num_iters, &o->momentum, &o->dampening, &o->grad_scale, &o->coeff, &o->trust_eps,
@@ -54,8 +55,8 @@ static PyObject *run(PyObject *module, PyObject *args, PyObject *kwargs) {
     job.count = PyList_Size(c[PARAM]);
     job.rows = PyMem_Malloc(job.count * sizeof(Row));
     if (!job.rows) return PyErr_NoMemory();
-    int usable = distopt_read_rows(reader, c, &job), done = 0;
-    if (usable && passes & (DO_MEASURE | DO_ADAPT)) usable = distopt_read_squares(reader, squares, &job);
+    int usable = distopt_read_rows(torch, c, &job), done = 0;
+    if (usable && passes & (DO_MEASURE | DO_ADAPT)) usable = distopt_read_squares(torch, squares, &job);
     if (usable) {
         Py_BEGIN_ALLOW_THREADS
         done = distopt_run(&job, passes);
@@ -69,7 +70,7 @@ static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS,
      "The instruction sets that this processor has, best first, each with its number."},
     {"run", (PyCFunction)(void (*)(void))run, METH_VARARGS | METH_KEYWORDS,
-     "run(reader, instruction_set, threads, openmp, rule, passes, columns, squares, /, **options)\n\n"
+     "run(torch, instruction_set, threads, openmp, rule, passes, columns, squares, /, **options)\n\n"
      "Returns False, with nothing written, unless all tensors are dense, on the CPU and alike."},
     {NULL, NULL, 0, NULL}};
 

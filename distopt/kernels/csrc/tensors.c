@@ -29,12 +29,30 @@ typedef struct {
 typedef struct {
     const Exchange *exchange;
     PyObject *function;
+    PyObject *tensor_type, *subclass; /* the latter is the last one found plain: as a rule, Parameter */
 } Reader;
 
-static Reader open_reader(PyObject *reader) {
+static Reader open_reader(Torch torch) {
     static const char name[] = "dlpack_exchange_api";
-    const Exchange *exchange = PyCapsule_IsValid(reader, name) ? PyCapsule_GetPointer(reader, name) : NULL;
-    return (Reader){exchange && exchange->major == 1 && exchange->describe ? exchange : NULL, reader};
+    const Exchange *api = PyCapsule_IsValid(torch.reader, name) ? PyCapsule_GetPointer(torch.reader, name) : NULL;
+    return (Reader){api && api->major == 1 && api->describe ? api : NULL, torch.reader, torch.tensor_type, NULL};
+}
+
+static int is_known(const Reader *reader, PyObject *tensor) {
+    return (PyObject *)Py_TYPE(tensor) == reader->tensor_type || (PyObject *)Py_TYPE(tensor) == reader->subclass;
+}
+
+/* A subclass with a dispatch of its own, such as DTensor, keeps its values who knows where. */
+static int is_plain(Reader *reader, PyObject *tensor) {
+    if (is_known(reader, tensor)) return 1;
+    PyObject *type = (PyObject *)Py_TYPE(tensor);
+    if (!PyType_IsSubtype(Py_TYPE(tensor), (PyTypeObject *)reader->tensor_type)) return 0;
+    PyObject *own = PyObject_GetAttrString(type, "__torch_dispatch__");
+    PyObject *usual = own ? PyObject_GetAttrString(reader->tensor_type, "__torch_dispatch__") : NULL;
+    if (usual && own == usual) reader->subclass = type;
+    Py_XDECREF(own);
+    Py_XDECREF(usual);
+    return reader->subclass == type;
 }
 
 static int format_of(const Description *d) {
@@ -53,17 +71,16 @@ static int fill_view(const Description *d, View *view) {
         view->strides[k] = d->shape[k] > 1 ? d->strides[k] : 0;
     }
     view->data = d->data ? d->data + d->byte_offset : NULL;
-    /* Wrapper subclasses, such as DTensor, have elements but no memory. */
     return view->format != UNKNOWN && (view->data || !view->size);
 }
 
-static int read_view(Reader reader, PyObject *tensor, View *view) {
-    int ok;
-    if (reader.exchange) {
+static int read_view(Reader *reader, PyObject *tensor, View *view) {
+    int ok = is_plain(reader, tensor);
+    if (ok && reader->exchange) {
         Description description;
-        ok = !reader.exchange->describe(tensor, &description) && fill_view(&description, view);
-    } else {
-        PyObject *capsule = PyObject_CallFunctionObjArgs(reader.function, tensor, NULL);
+        ok = !reader->exchange->describe(tensor, &description) && fill_view(&description, view);
+    } else if (ok) {
+        PyObject *capsule = PyObject_CallFunctionObjArgs(reader->function, tensor, NULL);
         const Description *description = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
         ok = description && fill_view(description, view);
         Py_XDECREF(capsule);
@@ -92,49 +109,50 @@ static int is_alike(const View *a, const View *b) {
 
 /* With thousands of small tensors, waiting for their descriptions to come from memory takes longer than
  * the update. A tensor's first field points at them; a prefetch cannot fault, should that ever change. */
-static void prefetch_row(PyObject *columns[COLUMNS + 1], Py_ssize_t row) {
+static void prefetch_row(const Reader *reader, PyObject *columns[COLUMNS + 1], Py_ssize_t row) {
     for (int c = 0; c <= COLUMNS; c++) {
         if (columns[c] == Py_None) continue;
         PyObject *tensor = PyList_GetItem(columns[c], row);
-        if (Py_TYPE(tensor) != Py_TYPE(PyList_GetItem(columns[c], 0))) continue; /* row 0 is known to be tensors */
+        if (!is_known(reader, tensor)) continue;
         uintptr_t inside;
         memcpy(&inside, tensor + 1, sizeof inside);
         for (int offset = -128; offset < 192; offset += 64) __builtin_prefetch((void *)(inside + offset));
     }
 }
 
-int distopt_read_rows(PyObject *reader_object, PyObject *columns[COLUMNS + 1], Job *job) {
-    Reader reader = open_reader(reader_object);
+int distopt_read_rows(Torch torch, PyObject *columns[COLUMNS + 1], Job *job) {
+    Reader reader = open_reader(torch);
     for (int c = 0; c <= COLUMNS; c++)
         if (columns[c] != Py_None && !(PyList_Check(columns[c]) && PyList_Size(columns[c]) == job->count)) return 0;
 
     int mastered = columns[MASTER] != Py_None, outer = UNKNOWN;
     for (Py_ssize_t i = 0; i < job->count; i++) {
         View param, other;
-        if (!read_view(reader, PyList_GetItem(columns[PARAM], i), &param) || !is_dense(&param)) return 0;
+        if (!read_view(&reader, PyList_GetItem(columns[PARAM], i), &param) || !is_dense(&param)) return 0;
         if (i == 0) outer = param.format;
         if (param.format != outer || (mastered && outer != BF16 && outer != F16)) return 0;
         Row *row = &job->rows[i];
         row->span = (Span){.column[PARAM] = param.data, .size = param.size};
         for (int c = PARAM + 1; c < COLUMNS; c++) {
             if (columns[c] == Py_None) continue;
-            if (!read_view(reader, PyList_GetItem(columns[c], i), &other)) return 0;
+            if (!read_view(&reader, PyList_GetItem(columns[c], i), &other)) return 0;
             if (other.format != (mastered ? F32 : outer) || !is_alike(&param, &other)) return 0;
             row->span.column[c] = other.data;
         }
-        if (!read_view(reader, PyList_GetItem(columns[COLUMNS], i), &other)) return 0;
+        if (!read_view(&reader, PyList_GetItem(columns[COLUMNS], i), &other)) return 0;
         if (other.format != F32 || other.ndim) return 0;
         row->step = (float *)other.data;
-        if (i + 4 < job->count) prefetch_row(columns, i + 4);
+        if (i + 4 < job->count) prefetch_row(&reader, columns, i + 4);
     }
     job->format = !mastered ? outer : outer == BF16 ? BF16_MASTERED : F16_MASTERED;
     return 1;
 }
 
-int distopt_read_squares(PyObject *reader, PyObject *squares, Job *job) {
+int distopt_read_squares(Torch torch, PyObject *squares, Job *job) {
+    Reader reader = open_reader(torch);
     View view, wanted = {.ndim = 2, .size = 2 * job->count, .shape = {job->count, 2}};
     wanted.strides[0] = job->count > 1 ? 2 : 0, wanted.strides[1] = 1;
-    if (!read_view(open_reader(reader), squares, &view) || view.format != F64 || !is_alike(&wanted, &view)) return 0;
+    if (!read_view(&reader, squares, &view) || view.format != F64 || !is_alike(&wanted, &view)) return 0;
     job->squares = (void *)view.data;
     return 1;
 }

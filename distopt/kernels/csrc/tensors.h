@@ -8,12 +8,16 @@
 
 #include "job.h"
 
-/* `reader` is the capsule of DLPack's exchange API, or a function that gives the capsule of one tensor.
- * Both functions return 0, with no exception set, unless the loops can safely run over the memory. */
+typedef struct {
+    PyObject *reader; /* the capsule of DLPack's exchange API, or a function that gives one tensor's capsule */
+    PyObject *tensor_type;
+} Torch;
+
+/* Both functions return 0, with no exception set, unless the loops can safely run over the memory. */
 
 /* Fills the job's format and rows. `columns` has a list or None per `Column`, and then the list of steps. */
-int distopt_read_rows(PyObject *reader, PyObject *columns[COLUMNS + 1], Job *job);
+int distopt_read_rows(Torch torch, PyObject *columns[COLUMNS + 1], Job *job);
 
-int distopt_read_squares(PyObject *reader, PyObject *squares, Job *job);
+int distopt_read_squares(Torch torch, PyObject *squares, Job *job);
 
 #endif
