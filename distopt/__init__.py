@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from distopt import functional, optim
     from distopt.kernels import FusedAdamBuilder
     from distopt.kernels.deepspeed import multi_tensor_adam
+    from distopt.meta.custom import register_stage
     from distopt.runtime.optimizer import DistributedOptimizer
     from distopt.runtime.wrap import wrap
     from distopt.strategy import Strategy
@@ -24,6 +25,7 @@ __all__ = [
     "functional",
     "multi_tensor_adam",
     "optim",
+    "register_stage",
     "wrap",
 ]
 
@@ -33,6 +35,7 @@ _HOMES = {
     "FusedAdamBuilder": "distopt.kernels",
     "Strategy": "distopt.strategy",
     "multi_tensor_adam": "distopt.kernels.deepspeed",
+    "register_stage": "distopt.meta.custom",
     "wrap": "distopt.runtime.wrap",
 }
 

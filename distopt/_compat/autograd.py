@@ -78,4 +78,5 @@ def as_plain_tensors() -> torch._C.DisableTorchFunctionSubclass:
 
 
 no_torch_function = torch._C._disabled_torch_function_impl
-ZEROING = (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default)
+zero_many = torch.ops.aten._foreach_zero_.default
+can_swap_data = torch.ops.aten._has_compatible_shallow_copy_type.default

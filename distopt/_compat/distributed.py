@@ -82,3 +82,7 @@ def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable], list[C
         optimizer._optimizer_load_state_dict_post_hooks,
     )
     return list(before.values()), list(after.values())
+
+
+def has_rebuilt_buckets(ddp: DistributedDataParallel) -> bool:
+    return ddp._has_rebuilt_buckets

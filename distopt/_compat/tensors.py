@@ -16,6 +16,11 @@ def add_each(targets: list[Tensor], sources: list[Tensor], alpha: float) -> None
         torch._foreach_add_(targets, sources, alpha=alpha)
 
 
+def scale_each(targets: list[Tensor], factor: Tensor) -> None:
+    if targets:
+        torch._foreach_mul_(targets, factor)
+
+
 def zero_each(targets: list[Tensor]) -> None:
     if targets:
         torch._foreach_zero_(targets)
@@ -23,3 +28,8 @@ def zero_each(targets: list[Tensor]) -> None:
 
 def norm_each(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+
+
+def buffer_tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Tensor | None]]]:
+    """The live tables of the modules that have buffers, which follow when a buffer is assigned anew."""
+    return [(name, module._buffers) for name, module in model.named_modules() if module._buffers]

@@ -47,19 +47,12 @@ class Chain:
 
     def _require_agreement(self) -> None:
         for key, among in self._common_keys():
-            first = lookup(self.job.settings[among[0]], key)
-            odd = [index for index in among if lookup(self.job.settings[index], key) != first]
-            if odd:
-                # Point at the override, rather than at the line that all the others use.
-                changed = odd if len(odd) <= len(among) / 2 else sorted(set(among) - set(odd))
-                others = sorted(set(among) - set(changed))
-                raise self.job.refusal(
-                    key,
-                    f"it differs from {self.job.ranks(others)}, but must be the same on all ranks. Set it "
-                    "once, outside `ranks`. What may differ: overlap, sharded on or off, sharded.share, "
-                    "accumulate.steps, kernel and lars.",
-                    changed,
-                )
+            self.job.require_equal(
+                key,
+                {index: lookup(self.job.settings[index], key) for index in among},
+                "Set it once, outside `ranks`. What may differ by rank: overlap, sharded on or off, "
+                "sharded.share, accumulate.steps, kernel and lars.",
+            )
 
     def _common_keys(self) -> Iterator[tuple[str, list[int]]]:
         everyone = list(range(len(self.job.settings)))
@@ -76,13 +69,12 @@ class Chain:
                     yield f"{cls.key}.{field}", having
 
     def _check_kernels(self) -> None:
-        kernels = [settings.kernel for settings in self.job.settings]
-        if len(set(kernels)) > 1 and not self.policy.sharded and not self.job.having("local_sgd"):
-            raise self.job.refusal(
+        if not self.policy.sharded and not self.job.having("local_sgd"):
+            self.job.require_equal(
                 "kernel",
-                f"it differs from {self.job.ranks([0])}. Kernels round differently, so the replicas would "
-                "drift apart. Turn on `sharded`, which gives each element one owner, or use one kernel.",
-                [index for index, kernel in enumerate(kernels) if kernel != kernels[0]],
+                {index: settings.kernel for index, settings in enumerate(self.job.settings)},
+                "Kernels round differently, so the replicas would drift apart. Turn on `sharded`, which "
+                "gives each element one owner, or use one kernel.",
             )
 
     def check(self, workload: Workload) -> None:

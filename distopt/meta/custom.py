@@ -54,11 +54,7 @@ class Custom(Stage[dict[str, Any]]):
         self.follows_update = hasattr(self.instance, "after_update")
 
     def shape(self, policy: Policy) -> None:
-        odd = [index for index, block in enumerate(self.blocks) if block != self.blocks[0]]
-        if odd:
-            raise self.job.refusal(
-                self.name, f"it differs from {self.job.ranks([0])}. Set it once, outside `ranks`.", odd
-            )
+        self.job.require_equal(self.name, dict(enumerate(self.blocks)), "Set it once, outside `ranks`.")
         if self.transform is not None:
             policy.whole_tensors = True
 

@@ -39,17 +39,17 @@ class Lars(Stage[schema.Lars]):
     per_rank = ("enabled", *schema.Lars.model_fields)
 
     def shape(self, policy: Policy) -> None:
+        policy.layerwise = True
         self.dealt = len(set(self.blocks)) > 1 and not self.job.having("local_sgd")
         if not self.dealt:
             return
         if not self.job.having("sharded"):
-            odd = [index for index, block in enumerate(self.blocks) if block != self.blocks[0]]
-            raise self.job.refusal(
+            self.job.require_equal(
                 self.key,
-                f"it differs from {self.job.ranks([0])}, so the replicas would drift apart. There are three "
-                "ways to vary it by rank: turn on `sharded`, so that each tensor follows its one owner; "
-                "turn on `local_sgd`; or give these ranks a `process_group` of their own.",
-                odd,
+                dict(enumerate(self.blocks)),
+                "The replicas would drift apart. There are three ways to vary it by rank: turn on `sharded`, "
+                "so that each tensor follows its one owner; turn on `local_sgd`; or give these ranks a "
+                "`process_group` of their own.",
             )
         policy.whole_tensors = True
         self.job.warnings.append(

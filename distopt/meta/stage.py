@@ -39,6 +39,18 @@ class Job:
             f"{self.resolution.where(indices[0], key)}: {key} on {self.ranks(indices)}: {message}"
         )
 
+    def require_equal(self, key: str, values: Mapping[int, Any], why: str) -> None:
+        """Refuse a key whose value differs between these ranks."""
+        first = next(iter(values.values()))
+        same = [index for index, value in values.items() if value == first]
+        odd = [index for index, value in values.items() if value != first]
+        if odd:
+            # Point at the few ranks that an override singles out, unless the key is unset on them.
+            unset = lookup(Settings(), key)
+            named, others = sorted((odd, same), key=lambda side: (values[side[0]] == unset, len(side)))
+            where = self.resolution.where(others[0], key)
+            raise self.refusal(key, f"it differs from {self.ranks(others)} ({where}). {why}", named)
+
     def require_matches(
         self, key: str, selectors: Iterable[ParameterSelector], shapes: Mapping[str, Sequence[int]]
     ) -> None:

@@ -28,8 +28,12 @@ class ParamSpec:
     group: int = -1
     states: int | None = 0
     """State tensors of its size. None: the optimizer is not one that distopt knows, and takes it whole."""
+    layerwise: bool = False
+    """Its update needs the norms of the whole tensor."""
     frozen: bool = False
     sparse: bool = False
+    rows_only: bool = False
+    """It is sparse, and an update moves only the rows that have a gradient."""
     local: bool = False
     """DDP ignores it, so each rank has its own."""
     cohort: int = 0
@@ -42,7 +46,6 @@ class Setting:
 
     bucket_bytes: float
     transport: str
-    ddp: bool = False
 
 
 class Slot(NamedTuple):
@@ -150,7 +153,9 @@ def _bucket(
     sizes = {index: specs[index].numel if first.sparse else align(specs[index].numel) for index in members}
     total = sum(sizes.values())
     cuts: Sequence[int]
-    if sharded and (policy.whole_tensors or first.states is None):
+    # Ranks that update at different times cannot meet to add up partial norms.
+    apart = first.layerwise and policy.early and not policy.gathers_early
+    if sharded and (policy.whole_tensors or first.states is None or apart):
         owners = dict(zip(members, dealer.deal(list(sizes.values())), strict=True))
         members.sort(key=owners.__getitem__)
         owned = [0] * policy.size

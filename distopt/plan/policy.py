@@ -23,6 +23,8 @@ class Policy:
     """Ranks that also keep the state that they do not own."""
     whole_tensors: bool = False
     """No tensor may be cut between owners."""
+    layerwise: bool = False
+    """Every update needs the norms of whole tensors."""
     consumers: list[str] = field(default_factory=list)
     """The keys that take the gradients out of `.grad`."""
     local_window: bool = False

@@ -1,0 +1,96 @@
+"""From a checked model and chain to a plan, and the kernel for each bucket."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from distopt import kernels
+from distopt.errors import DistoptError, StrategyError
+from distopt.kernels.interface import Kernel
+from distopt.meta import Chain
+from distopt.meta.stage import Workload
+from distopt.plan import Plan, Setting
+from distopt.runtime.foreign import needs_everything
+from distopt.runtime.inventory import Inventory
+from distopt.runtime.startup import Machine
+
+# On a CPU a bucket should stay in the cache from its copy to its update. An accelerator wants fewer calls.
+_AUTO_BUCKET_MB = {"cpu": 4.0}
+_ACCELERATOR_BUCKET_MB = 25.0
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """What stays fixed for the life of an optimizer, and turns its parameters into a plan."""
+
+    chain: Chain
+    rank: int
+    machines: Sequence[Machine]
+    device: torch.device
+    transport: str
+    comm_hook: bool
+
+    @property
+    def apart(self) -> bool:
+        """Whether an optimizer's step sees less than all of its parameters."""
+        policy = self.chain.policy
+        return policy.sharded or set(policy.timing) != {"step"}
+
+    def kernel(self, dtype: str) -> Kernel:
+        job = self.chain.job
+        name: str = job.settings[self.rank].kernel
+        if name == "auto" and not self.chain.policy.sharded:
+            # Every rank computes every element, so all must round alike.
+            first, *others = (machine.kernels[dtype] for machine in self.machines)
+            name = next(name for name in first if all(name in usable for usable in others))
+        try:
+            return kernels.select(name, self.device, getattr(torch, dtype))
+        except DistoptError as error:
+            raise job.refusal("kernel", str(error), [self.rank]) from None
+
+    def plan(self, inventory: Inventory) -> Plan:
+        """Raises `StrategyError` for a model or an optimizer that the strategy cannot serve."""
+        chain, job, specs = self.chain, self.chain.job, inventory.specs
+        workload = Workload(specs, inventory.stage_groups(), inventory.ddp is not None, self.comm_hook)
+        chain.check(workload)
+        notes = [*inventory.notes, *self._check_unknown(inventory)]
+        known = sorted({spec.dtype for spec in workload.optimized if spec.states is not None})
+        if known:
+            notes.append(f"Kernel: {', '.join(f'{self.kernel(dtype).name} for {dtype}' for dtype in known)}.")
+        elif job.settings[self.rank].kernel != "auto":
+            raise job.refusal(
+                "kernel", "this optimizer does its own arithmetic. Remove the key.", [self.rank]
+            )
+        if self.comm_hook:
+            notes.append("The comm hook reduces the gradients, so their traffic is the hook's own.")
+
+        size = job.settings[0].bucket_mb
+        size = _AUTO_BUCKET_MB.get(self.device.type, _ACCELERATOR_BUCKET_MB) if size == "auto" else size
+        ranks = [place.rank for place in job.resolution.places]
+        plan = Plan(specs, chain.policy, Setting(size * 2**20, self.transport), ranks)
+        plan._heading = chain.lines(
+            " + ".join(type(optimizer).__name__ for optimizer in inventory.optimizers)
+        )
+        plan._notes = [note for stage in chain.stages for note in stage.notes(plan, workload)] + notes
+        return plan
+
+    def _check_unknown(self, inventory: Inventory) -> list[str]:
+        unknown = {
+            owner for owner, rule in zip(inventory.owners, inventory.rules, strict=True) if rule is None
+        }
+        notes = []
+        for optimizer in (inventory.optimizers[owner] for owner in sorted(unknown)):
+            name, why = type(optimizer).__name__, needs_everything(optimizer, self.apart)
+            if why is not None:
+                raise StrategyError(f"{name} cannot be wrapped like this: {why}.")
+            assumption = (
+                "treats each parameter by itself, and needs no closure"
+                if self.apart
+                else "gives the same result on every rank, and needs no closure"
+            )
+            notes.append(
+                f"distopt does not know {name}, so it runs that optimizer's own step() on whole tensors, and "
+                f"assumes that it {assumption}. Its state is not in the figures above."
+            )
+        return notes

@@ -1,0 +1,197 @@
+"""This rank's own gradients between two calls of `step()`, and what the user has done to `.grad`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from distopt._compat.autograd import version
+from distopt.runtime.consumed import ConsumedGrad, Record, add_gradients
+
+
+class LocalGradients:
+    """Keeps one invariant: what this rank holds, times `weight`, is what it has yet to add to the sum.
+
+    A kept `.grad` that holds the average of all ranks meets it too, since the ranks' weights add up to the
+    average's. A consumed one is covered by a `ConsumedGrad`, except while backward runs.
+    """
+
+    def __init__(
+        self, params: Sequence[Tensor], names: Sequence[str], consumed: Sequence[bool], reason: str
+    ) -> None:
+        self.params = params
+        self.kept = [index for index, flag in enumerate(consumed) if not flag]
+        self.covers = {
+            index: ConsumedGrad(params[index], Record(names[index], reason))
+            for index, flag in enumerate(consumed)
+            if flag
+        }
+        self.covered: list[int] = []
+        self.present = np.zeros(len(params), bool)
+        """Where torch.optim would see a tensor in a consumed `.grad`."""
+        self.cleared = np.zeros(len(params), bool)
+        """Consumed gradients that were cleared since the last reduction."""
+        self.zeroed = np.zeros(len(params), bool)
+        """Cleared in place. For torch.optim that is a gradient of zero, rather than none."""
+        self.published = [0] * len(params)
+        """The address of each kept `.grad` that distopt has seen before, and so was not set by hand."""
+        self.kept_scale = 1.0
+        """The loss scale by which the kept gradients are multiplied now."""
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin the next micro-batch."""
+        self.weight = 0.0
+        self.ran = False
+        self.unsent = False
+        self.by_hand = False
+        self._versions = 0
+        self.cleared[:] = self.zeroed[:] = False
+
+    def inspect(self, uncover: bool = False) -> None:
+        """Notice what was cleared or set since distopt last looked."""
+        params, still = self.params, []
+        cleared = 0
+        for index in self.covered:
+            cover = self.covers[index]
+            record = cover.record
+            if params[index].grad is not cover:
+                record.local, record.zeroed, record.added = None, False, False
+                self.present[index] = self.zeroed[index] = False
+                self.cleared[index] = True
+                cleared += 1
+                continue
+            if record.zeroed:
+                record.zeroed = False
+                self.cleared[index] = self.zeroed[index] = True
+                cleared += 1
+            if uncover:
+                params[index].grad, record.local, record.added = record.local, None, False
+            else:
+                still.append(index)
+        if self.covered and cleared == len(self.covered):
+            self.weight, self.ran, self.unsent = 0.0, False, False
+        self.covered = still
+
+    def inspect_outside_backward(self, uncover: bool = False) -> None:
+        """`inspect`, which can here also tell a cleared kept gradient, and one that was set by hand."""
+        self.inspect()
+        if self.weight and not self.covers and all(self.params[index].grad is None for index in self.kept):
+            self.weight, self.ran, self.unsent = 0.0, False, False
+        if self._set_by_hand():
+            self.unsent = self.by_hand = True
+            self.weight = self.weight or 1.0
+        if uncover:
+            self.inspect(uncover=True)
+
+    def _set_by_hand(self) -> bool:
+        for index, cover in self.covers.items():
+            grad = self.params[index].grad
+            if cover.record.added if grad is cover else grad is not None:
+                return True
+        if self.ran or self.by_hand:
+            return False  # Then a new kept `.grad` is an edit of the average.
+        grads = ((index, self.params[index].grad) for index in self.kept)
+        return any(grad is not None and address(grad) != self.published[index] for index, grad in grads)
+
+    def begin_plain(self, first: int) -> None:
+        """`loss.backward()` has weight 1 as the first of a micro-batch. Later ones add to it, undivided."""
+        if self.weight != 1 and not self.covers and len(self.kept) > 1:
+            others = (self.params[index].grad for index in self.kept if index != first)
+            self.weight *= any(grad is not None for grad in others)
+        self.weight = self.weight or 1.0
+
+    def begin_weighted(self, weight: float, loss_scale: float) -> float:
+        """Make room in the weighted mean for one more loss, and return what to multiply that by."""
+        self.inspect_outside_backward(uncover=True)
+        if not self.ran or self._kept_were_zeroed():
+            self.weight, self.by_hand = 0.0, False
+        total = self.weight + weight
+        shrink = self.weight / total if self.weight else 1.0
+        self._multiply(list(self.covers), shrink)
+        self.scale_kept(loss_scale, shrink)
+        self.weight, self.ran, self.unsent = total, True, True
+        return loss_scale * weight / total if weight else 1.0
+
+    def end_weighted(self) -> None:
+        self.cover()
+        self._versions = self._kept_versions()
+
+    def _kept_versions(self) -> int:
+        return sum(version(grad) for index in self.kept if (grad := self.params[index].grad) is not None)
+
+    def _kept_were_zeroed(self) -> bool:
+        if self.covers or self._kept_versions() == self._versions:
+            return False
+        return not any(grad is not None and grad.any() for grad in map(self.peek, self.kept))
+
+    def scale_kept(self, loss_scale: float, factor: float = 1.0) -> None:
+        self._multiply(self.kept, factor * loss_scale / self.kept_scale)
+        self.kept_scale = loss_scale
+
+    def _multiply(self, indices: Sequence[int], factor: float) -> None:
+        for grad in map(self.peek, indices) if factor != 1 else ():
+            if grad is not None:
+                grad.detach().mul_(factor)
+
+    def peek(self, index: int) -> Tensor | None:
+        grad = self.params[index].grad
+        return grad.record.local if isinstance(grad, ConsumedGrad) else grad
+
+    def take(self, index: int) -> Tensor | None:
+        param = self.params[index]
+        grad, param.grad = param.grad, None
+        if isinstance(grad, ConsumedGrad):
+            record = grad.record
+            grad, record.local, record.added = record.local, None, False
+        return grad
+
+    def publish(self, index: int, grad: Tensor | None) -> None:
+        self.params[index].grad = grad
+        if grad is not None:
+            self.published[index] = address(grad)
+
+    def reject(self, index: int) -> None:
+        """Undo the first gradient of a backward pass that is refused."""
+        cover = self.covers.get(index)
+        if cover is not None:
+            self.params[index].grad = cover if self.params[index].grad is cover else None
+            cover.record.local, cover.record.added = None, False
+        elif index >= 0 and not self.ran:
+            self.params[index].grad = None
+
+    def give_back(self, index: int, grad: Tensor) -> None:
+        held = self.take(index)
+        self.params[index].grad = grad if held is None else add_gradients(held, grad)
+
+    def cover(self, used: np.ndarray | None = None) -> None:
+        """Put a `ConsumedGrad` wherever torch.optim would see a gradient, and move what is there under it."""
+        if used is not None:
+            self.present |= used
+        present, self.covered = self.present.tolist(), []
+        for index, cover in self.covers.items():
+            param = self.params[index]
+            grad = param.grad
+            if grad is not cover:
+                if grad is None and not present[index]:
+                    continue
+                cover.record.local, param.grad = grad, cover
+            self.covered.append(index)
+        self.present[self.covered] = True
+
+    def discard(self, spare: int | None = None) -> None:
+        """Drop the micro-batch, apart from one parameter's gradient that already belongs to the next."""
+        for index in range(len(self.params)):
+            if index != spare:
+                self.take(index)
+        self.covered, self.present[:] = [], False
+        self.restart()
+
+    def release(self) -> None:
+        for index, cover in self.covers.items():
+            if self.params[index].grad is cover:
+                self.params[index].grad = None
+
+
+def address(grad: Tensor) -> int:
+    return id(grad) if grad.is_sparse else grad.data_ptr()

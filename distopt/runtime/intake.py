@@ -1,0 +1,179 @@
+"""Follows each backward pass from its first gradient to its end, and sees that every gradient is reduced."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from distopt._compat.autograd import after_backward
+from distopt.errors import DistoptError
+from distopt.runtime.header import Op
+from distopt.runtime.hyper import Hyper
+from distopt.runtime.opening import Opening
+from distopt.runtime.reducer import Terms
+from distopt.runtime.round import Round
+from distopt.runtime.site import Disagreement
+from distopt.runtime.window import Window
+
+TOO_LATE = "with `overlap: {into: backward}`, the update was made during backward"
+INTO_FORWARD = "use `overlap: {into: forward}`"
+
+
+class Intake:
+    """`settle` finishes the previous update. `prepare` readies the next, and reads its hyperparameters."""
+
+    def __init__(
+        self, window: Window, settle: Callable[[], None], prepare: Callable[[], Hyper], ddp: bool
+    ) -> None:
+        self.window, self.site, self.gradients = window, window.site, window.gradients
+        self.settle, self.prepare, self.ddp = settle, prepare, ddp
+        self.round: Round | None = None
+        self.running: Callable[[], object | None] = _nothing
+        """Gives None unless a backward pass is under way."""
+        self.managed = False
+        """That pass was started by `optimizer.backward`."""
+        self.syncing = True
+        self.at_end: Callable[[], None] = _nothing
+
+    def require_open(self) -> None:
+        if self.window.settled is not None:
+            raise DistoptError(
+                f"A second backward before step() comes too late: {TOO_LATE}. Run all but the last under "
+                f"optimizer.no_sync(), or {INTO_FORWARD}."
+            )
+
+    def begin(self, first: int) -> None:
+        """A backward pass has reached its first parameter."""
+        self.site.require_working()
+        self.recover(spare=first)
+        if not self.managed:
+            try:
+                self.settle()
+                self.require_open()
+                if self.site.policy.loss_scaled:
+                    raise DistoptError(
+                        "`precision.loss_scale` is on, but loss.backward() does not scale the loss. "
+                        "Call optimizer.backward(loss)."
+                    )
+            except DistoptError:
+                self.gradients.reject(first)
+                raise
+            self.gradients.inspect(uncover=True)
+            self.gradients.begin_plain(first)
+        self.gradients.ran = self.gradients.unsent = True
+        self.running = after_backward(self._end)
+
+    def open_round(self, hooked: bool = False) -> None:
+        window = self.window
+        hyper = self.prepare() if self.site.policy.early and window.closing else None
+        with self.site.all_or_nothing():
+            self.round = Round(window, Opening(window, Op.BACKWARD, self.ddp, hyper), hooked)
+
+    def _end(self) -> None:
+        self.running = _nothing
+        self.at_end()
+        with torch.no_grad():
+            if self.round is None:
+                self.gradients.cover()
+            while self.round is not None:
+                current, self.round = self.round, None
+                if self._finish(current):
+                    self.open_round()
+            self.window.bystander = False
+
+    def _finish(self, current: Round) -> bool:
+        """Complete a round. True if some gradient came too late for it, and needs another."""
+        window, gradients, site = self.window, self.gradients, self.site
+        try:
+            with site.all_or_nothing():
+                gradients.scale_kept(site.chain.loss_scale())
+                failed, latecomer = current.finish(), current.latecomer()
+                if current.hyper is not None and latecomer is not None:
+                    raise DistoptError(
+                        f"{latecomer} got a second gradient in one backward, as a weight in several reentrant "
+                        f"checkpoints does, but {TOO_LATE}. Pass use_reentrant=False, or {INTO_FORWARD}."
+                    )
+        except Disagreement:
+            window.discard_micro_batch()
+            raise
+        gradients.kept_scale = 1.0
+        if failed >= 0:
+            window.discard_micro_batch()
+            raise DistoptError(
+                f"Backward raised an exception on {site.ranks([failed])}, so every rank has discarded this "
+                "micro-batch. The optimizer is usable: go on with the next one."
+            )
+        if current.hyper is not None:
+            window.settled = (current.hyper, current.opening.weight)
+        gradients.cleared[:] = gradients.zeroed[:] = False
+        gradients.unsent = latecomer is not None
+        if gradients.unsent:
+            gradients.scale_kept(site.chain.loss_scale())
+            for index, grad in current.late.items():
+                gradients.give_back(index, grad)
+        gradients.cover(window.used & window.consumed)
+        return gradients.unsent and current.opening.op is Op.BACKWARD
+
+    def recover(self, spare: int | None = None) -> None:
+        """Tidy up after a backward pass that ended in an exception. Its peers are waiting for that."""
+        if self.running is _nothing or self.running() is not None:
+            return
+        current, self.round, self.running = self.round, None, _nothing
+        self.at_end()
+        if current is None:
+            self.gradients.cover()
+            return
+        if current.hyper is not None:
+            self.site.fail(DistoptError(f"backward raised an exception, and {TOO_LATE}"))
+            self.site.require_working()
+        with torch.no_grad(), contextlib.suppress(Disagreement), self.site.all_or_nothing():
+            current.finish(failed=True)
+        self.window.discard_micro_batch(spare)
+
+    def meet(self, op: Op, hyper: Hyper | None = None, buffers: Mapping[str, Any] | None = None) -> Opening:
+        """Wait until all ranks are in this call, and until then take part in their reductions."""
+        window = self.window
+        while True:
+            with self.site.all_or_nothing():
+                opening = Opening(window, op, self.ddp, hyper, buffers)
+                opening.read()
+            if opening.error is not None:
+                if opening.in_backward:
+                    window.discard_micro_batch()
+                raise opening.error
+            if not opening.reduces:
+                if op.needs_gradients and opening.weight:
+                    self._share_edits(opening)
+                return opening
+            self._finish(Round(window, opening))
+            window.bystander |= opening.in_backward
+
+    def _share_edits(self, opening: Opening) -> None:
+        """Give the kept `.grad` of a rank that ran backward, edits and all, to those that did not."""
+        window, site, bystanders = self.window, self.site, opening.rows["bystander"]
+        window.bystander = False
+        apart = window.apart()
+        buckets = [b for b in window.optimized if not b.plan.consumed and not apart[b.members[0]]]
+        if not buckets or bystanders.all() or not bystanders.any():
+            return
+        source = int(np.argmin(bystanders))
+        masses = [float(rank == source) for rank in range(site.size)]
+        terms = Terms(site.transport, masses, 1.0, masses[site.rank])
+        with site.all_or_nothing():
+            own = window.kept_mask()
+            flags = own[window.shared] & (site.rank == source)
+            used = window.merge(
+                own, site.control.post_maximum(flags, site.during("the edited gradients"))() > 0
+            )
+            for bucket in buckets:
+                grads = [self.gradients.take(index) for index in bucket.members]
+                window.used[bucket.indices] = used[bucket.indices]
+                if used[bucket.indices].any():
+                    bucket.reducer.reduce(grads, np.zeros(len(grads), bool), terms, transient=False)
+                    window.publish(bucket)
+
+
+def _nothing() -> None:
+    return None

@@ -1,0 +1,216 @@
+"""The public face of the pipeline: one real `torch.optim.Optimizer`."""
+
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt._compat import distributed as compat
+from distopt.errors import CheckpointError, DistoptError
+from distopt.plan import Plan
+from distopt.runtime import state
+from distopt.runtime.foreign import REPLACED
+from distopt.runtime.growth import add_group
+from distopt.runtime.pipeline import Pipeline
+from distopt.runtime.update import LastStep
+
+
+def _retire(optimizer: Optimizer) -> None:
+    """Its state has moved, so whatever it did on its own would be wrong in silence."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise DistoptError(
+            "This optimizer was passed to distopt.wrap(), which took over its state. "
+            "Use the one that wrap() returned: optimizer = distopt.wrap(model, optimizer, ...)."
+        )
+
+    for name in REPLACED:
+        setattr(optimizer, name, refuse)
+    compat.replace_step(optimizer, refuse)
+
+
+def is_retired(optimizer: Optimizer) -> bool:
+    return vars(optimizer).keys() >= set(REPLACED)
+
+
+def _number(name: str, value: Any, finite: bool = True) -> float:
+    try:
+        number = math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not number >= 0 or (finite and number == math.inf):
+        raise DistoptError(f"{name} is {value!r}. Pass one {'finite ' * finite}number, 0 or more.")
+    return number
+
+
+class DistributedOptimizer(Optimizer):
+    """What `distopt.wrap` returns. Methods marked collective must be called on every rank, in the same order."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__([{"params": []}], {})
+        self._pipeline = pipeline
+        self._shown: tuple[Any, dict[Tensor, Any]] = (None, {})
+        self._whole: dict[Tensor, Any] | None = None
+        first, *others = originals = pipeline.inventory.optimizers
+        common = {
+            key: value for key, value in first.defaults.items() if all(key in o.defaults for o in others)
+        }
+        self.defaults = common if others else first.defaults
+        self.register_state_dict_post_hook(DistributedOptimizer._export)
+        for original in originals:
+            compat.move_hooks(original, self)
+            _retire(original)
+        self._close = weakref.finalize(self, pipeline.close)
+
+    @property
+    def plan(self) -> Plan:
+        """What runs where. Print it."""
+        return self._pipeline.plan
+
+    @property
+    def last_step(self) -> LastStep:
+        return LastStep(self._pipeline.outcome)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self._pipeline.inventory.groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        if hasattr(self, "_pipeline"):
+            self._pipeline.inventory.groups = groups
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        """This rank's state, by parameter. Its tensors are live, and can be edited in place."""
+        pipeline = self._pipeline
+        pipeline.synchronize()
+        revisions = [bucket.updater.revision for bucket in pipeline.buckets if bucket.updater]
+        stamp = (revisions, pipeline.outcome if pipeline.twins else None)
+        if stamp != self._shown[0] or not self._shown[1]:
+            self._shown = (stamp, state.entries(pipeline))
+        return self._shown[1]
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        if hasattr(self, "_pipeline"):
+            raise DistoptError(
+                "The state lives in flat buffers, and cannot be replaced. Use load_state_dict()."
+            )
+
+    def backward(self, loss: Tensor, weight: float | Tensor = 1) -> None:
+        """Backward of a `loss` that is a mean over `weight` items. The update uses the mean over all items.
+
+        Weight 0 discards the gradient, even one that is not finite. A weight on an accelerator is read, which
+        waits for the device.
+        """
+        self._pipeline.backward(loss, _number("weight", weight))
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """As DDP's: gradients of the forward and backward passes inside add up on this rank, undivided."""
+        return self._pipeline.no_sync()
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Collective. End a micro-batch; if that ends the window, update. Returns what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step(flush=False)
+        return loss
+
+    def flush(self) -> None:
+        """Collective. Apply the open window, however short. Under `local_sgd`, also average the weights."""
+        self._step(flush=True)
+
+    def _step(self, flush: bool) -> None:
+        if self._shown[0] is not None and not self._shown[1]:
+            self._shown = (None, {})
+            raise DistoptError("optimizer.state.clear() does not reset the state. Use load_state_dict().")
+        for optimizer in (self, *self._pipeline.inventory.optimizers):
+            compat.note_step(optimizer)
+        try:
+            with torch.no_grad():
+                self._pipeline.step(flush)
+        finally:
+            if self._pipeline.outcome.weight:
+                self._whole = None
+
+    @torch.compiler.disable
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._pipeline.site.require_working()
+        self._pipeline.intake.recover()
+        super().zero_grad(set_to_none)
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float | Tensor) -> Tensor:
+        """Collective. Clip the coming update's gradient by its global L2 norm, and return that norm.
+
+        Inside an accumulation window there is no norm yet: the limit holds for the window, and this returns NaN.
+        """
+        return self._pipeline.clip(_number("max_norm", max_norm, finite=False))
+
+    def synchronize(self) -> None:
+        """Wait until all weights are those of the last update. Not collective."""
+        self._pipeline.settle()
+
+    def check_replicas(self) -> None:
+        """Collective. Raise `DistoptError` on every rank unless all have the same weights, bit for bit."""
+        self._pipeline.check_replicas()
+
+    def add_param_group(self, param_group: dict[str, Any], optimizer: Optimizer | None = None) -> None:
+        """Collective, and only between updates. If a list was wrapped, `optimizer` says which takes the group."""
+        if hasattr(self, "_pipeline"):
+            add_group(self._pipeline, param_group, optimizer)
+            self._whole = None
+
+    @torch.no_grad()
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Collective. Until the next update, `state_dict()` on the global rank `to` is the whole state."""
+        ranks = self._pipeline.site.control.group.ranks
+        if to not in ranks:
+            raise DistoptError(f"Rank {to} does not take part in this optimizer. Pass one of {ranks}.")
+        self._whole = state.consolidate(self._pipeline, ranks.index(to))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state; never communicates. If that is a shard, a plain optimizer refuses to load it."""
+        self._pipeline.settle()
+        if self._pipeline.window.settled is not None:
+            raise CheckpointError(
+                "The update has begun during backward. Call step() before saving the state."
+            )
+        return super().state_dict()
+
+    def _export(self, packed: dict[str, Any]) -> dict[str, Any]:
+        entries, exported = self._whole or self.state, {}
+        for group, keys, rule in zip(
+            self.param_groups, packed["param_groups"], self._pipeline.inventory.rules, strict=True
+        ):
+            for param, key in zip(group["params"], keys["params"], strict=True):
+                exported[key] = state.export(entries[param], param, group, rule)
+        return {**packed, "state": exported, state.PROGRESS: state.progress(self._pipeline)}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a whole state, as torch.optim saves it, or this rank's own shard. Never communicates."""
+        before, after = compat.load_hooks(self)
+        for hook in before:
+            state_dict = hook(self, dict(state_dict)) or state_dict
+        state.load(self._pipeline, state_dict)
+        self._whole = None
+        for hook in after:
+            hook(self)
+
+    def close(self) -> None:
+        """Finish pending work, remove the hooks and free the buffers and the state. The model stays usable."""
+        self._shown, self._whole = (None, {}), None
+        self._close()
+
+    def __getstate__(self) -> NoReturn:
+        raise CheckpointError("A DistributedOptimizer cannot be pickled or copied. Save its state_dict().")

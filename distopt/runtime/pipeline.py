@@ -1,0 +1,365 @@
+"""The steps of one optimizer: backward, clip, update, gather."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distopt._compat.tensors import scale_each
+from distopt.errors import DistoptError
+from distopt.plan import Plan
+from distopt.runtime import replica
+from distopt.runtime.assembly import Assembly
+from distopt.runtime.bucket import Bucket
+from distopt.runtime.feeds import CommHook, DDPFeed, Feed, ModuleFeed
+from distopt.runtime.foreign import ForeignUpdater, Twin
+from distopt.runtime.header import Op
+from distopt.runtime.hyper import Hyper, Order
+from distopt.runtime.intake import INTO_FORWARD, TOO_LATE, Intake
+from distopt.runtime.inventory import WRAPPED, Inventory
+from distopt.runtime.pending import PendingWeights
+from distopt.runtime.site import Site
+from distopt.runtime.update import Outcome, Update
+from distopt.runtime.window import Window
+from distopt.transport import Pending
+
+
+class Pipeline:
+    def __init__(
+        self, site: Site, inventory: Inventory, assembly: Assembly, plan: Plan, comm_hook: CommHook | None
+    ) -> None:
+        self.site, self.inventory, self.assembly, self.comm_hook = site, inventory, assembly, comm_hook
+        self.model = inventory.module
+        # DDP syncs the buffers itself, in forward.
+        self.buffers = replica.Buffers(torch.nn.Module() if inventory.ddp else self.model)
+        self.buckets: list[Bucket] = []
+        self.twins: list[Twin] = []
+        self.feed: Feed | None = None
+        self.hyper: Hyper | None = None
+        self.outcome = Outcome(None, 0, self.reported_scale())
+        self._unlearnt: Outcome | None = None
+        self._max_norm: float | None = None
+        self._clipped: Update | None = None
+        self._hooked: set[int] = set()
+        self.build(plan)
+
+    @property
+    def update_count(self) -> int:
+        return self.site.update_count
+
+    def build(self, plan: Plan) -> list[Bucket]:
+        """Set up the buckets and hooks of a plan. Buckets that are there already stay; returns the others."""
+        site, inventory = self.site, self.inventory
+        params, specs = inventory.params, inventory.specs
+        existing = {bucket.plan: bucket for bucket in self.buckets}
+        self.plan, self.buckets, new = plan, [], []
+        for layout in plan._buckets:
+            if layout not in existing:
+                known = layout.optimizer is not None and specs[layout.slots[0].param].states is not None
+                new.append(
+                    Bucket(layout, params, specs, site, self.assembly.kernel(layout.dtype) if known else None)
+                )
+            self.buckets.append(existing.get(layout) or new[-1])
+        self._assign_twins(new)
+        if self.feed is not None:
+            self.feed.close()
+            self.window.gradients.release()
+        self.window: Window = Window(site, params, specs, self.buckets)
+        self.intake = Intake(self.window, self.settle, self._prepare, inventory.ddp is not None)
+        self.feed = (
+            DDPFeed(self.intake, inventory.ddp, self.comm_hook) if inventory.ddp else ModuleFeed(self.intake)
+        )
+        self.pending = PendingWeights(site.lane, self.model, params)
+        self._hooked = set(map(id, params))
+        WRAPPED.update(self._hooked)
+        return new
+
+    def _assign_twins(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            if isinstance(bucket.updater, ForeignUpdater):
+                assert bucket.plan.optimizer is not None
+                original = self.inventory.optimizers[bucket.plan.optimizer]
+                twin = next((twin for twin in self.twins if twin.original is original), None)
+                if twin is None or self.assembly.apart:
+                    twin = Twin(original, like=twin)
+                    self.twins.append(twin)
+                twin.members.append(bucket.updater)
+                bucket.updater.twin = twin
+        for twin in self.twins:
+            owner = self.inventory.optimizers.index(twin.original)
+            twin.groups = [group for group, other in enumerate(self.inventory.owners) if other == owner]
+
+    def _prepare(self) -> Hyper:
+        inventory = self.inventory
+        if [len(group["params"]) for group in inventory.groups] != inventory.sizes:
+            raise DistoptError(
+                "Parameters or groups were added to or removed from `param_groups` directly. "
+                "Add them with add_param_group(); to stop training one, freeze it."
+            )
+        for bucket in self.window.optimized:
+            assert bucket.weights is not None
+            bucket.weights.reclaim()
+        self.hyper = Hyper(inventory.groups, inventory.rules, self.hyper)
+        return self.hyper
+
+    def synchronize(self) -> None:
+        """Wait until the weights and the state are those of the last update."""
+        self.site.require_working()
+        self.intake.recover()
+        if self.intake.round is None:
+            self.pending.wait_for_all()
+        if self.window.settled is None:
+            for twin in self.twins:
+                twin.write_back(self.inventory.groups)
+
+    def settle(self) -> None:
+        """`synchronize`, and let the stages learn how the last update went."""
+        self.synchronize()
+        self._learn()
+
+    def _learn(self) -> None:
+        outcome, self._unlearnt = self._unlearnt, None
+        if outcome is not None:
+            self.site.update_count += outcome.applied
+            for stage in self.site.chain.stages:
+                stage.learn(outcome)
+
+    def reported_scale(self) -> float | None:
+        return self.site.chain.loss_scale() if self.site.policy.loss_scaled else None
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self.site.require_working()
+        assert self.feed is not None
+        syncing, self.intake.syncing = self.intake.syncing, False
+        try:
+            with self.feed.no_sync():
+                yield
+        finally:
+            self.intake.syncing = syncing
+
+    def backward(self, loss: Tensor, weight: float) -> None:
+        self.settle()
+        intake, gradients = self.intake, self.window.gradients
+        assert self.feed is not None
+        intake.require_open()
+        if not loss.requires_grad and not weight:
+            return
+        before = gradients.weight
+        factor = gradients.begin_weighted(weight, self.site.chain.loss_scale())
+        intake.managed = True
+        try:
+            with contextlib.nullcontext() if weight else self.feed.discarding():
+                (loss if factor == 1 else loss * factor).backward()
+        except BaseException:
+            intake.running = intake.running if intake.round is None else lambda: None
+            with contextlib.suppress(DistoptError):
+                intake.recover()
+            if self.site.failure is None and self.window.settled is None and not before:
+                self.window.discard_micro_batch()
+            raise
+        finally:
+            intake.managed = False
+            gradients.end_weighted()
+
+    def _inspect(self) -> None:
+        self.settle()
+        gradients = self.window.gradients
+        gradients.inspect_outside_backward()
+        if gradients.by_hand and self.site.policy.loss_scaled:
+            raise DistoptError(
+                "`precision.loss_scale` is on, but a `.grad` was set without it. Call optimizer.backward(loss)."
+            )
+        if not gradients.ran and not gradients.by_hand:
+            self.inventory.require_same_parameters()
+
+    def clip(self, max_norm: float) -> Tensor:
+        site, window = self.site, self.window
+        if site.policy.early:
+            raise DistoptError(f"clip_grad_norm_() comes too late: {TOO_LATE}. To clip, {INTO_FORWARD}.")
+        self._inspect()
+        kept = not window.consumed.any()
+        if not kept:
+            self._max_norm = max_norm
+        if not window.closing:
+            return torch.full((), math.nan, device=site.device)
+        update = Update(window, self.intake.meet(Op.CLIP).weight)
+        with site.all_or_nothing():
+            if update.weight:
+                window.adopt_kept()
+            update.clip(max_norm)
+        assert update.coefficient is not None
+        if kept and update.weight:
+            grads = (param.grad for bucket in window.optimized for param in bucket.params)
+            scale_each([grad for grad in grads if grad is not None], update.coefficient)
+        self._clipped = update
+        return update.measure().to(self._norm_dtype(), copy=True)
+
+    def _norm_dtype(self) -> torch.dtype:
+        wide = any(bucket.plan.dtype == "float64" for bucket in self.window.optimized)
+        return torch.float64 if wide else torch.float32
+
+    def step(self, flush: bool = False) -> None:
+        site, window = self.site, self.window
+        self._inspect()
+        if not (flush or window.closing):
+            if window.reduces:
+                self.intake.meet(Op.MICRO_STEP)
+            window.end_micro_batch()
+            self.outcome = Outcome(None, site.update_count, self.reported_scale())
+            return
+        complaint = self._too_late()
+        hyper = window.settled[0] if window.settled else self._prepare()
+        opening = self.intake.meet(Op.UPDATE, hyper, self.buffers.describe())
+        with site.all_or_nothing():
+            update = self._decide(window.settled[1] if window.settled else opening.weight)
+            if not update.local:
+                # A rank without data may not have run its forward, or may have run it on NaNs.
+                self._sync_buffers(int(np.argmax(opening.rows["weight"] > 0)))
+            tickets = self._apply(update, hyper)
+        clipped, self._clipped, self._max_norm = self._clipped, None, None
+        if clipped is not None and not window.consumed.any():
+            update.include(clipped)
+        self.outcome = outcome = Outcome(update, site.update_count, self.reported_scale(), flush)
+        self._unlearnt = outcome if update.weight else None
+        window.restart()
+        self.pending.guard(tickets)
+        if site.timing != "forward":
+            self.synchronize()
+        self._follow(outcome)
+        if complaint is not None:
+            raise DistoptError(complaint)
+
+    def _too_late(self) -> str | None:
+        """What was done between backward and `step()` that the update cannot take into account any more."""
+        window, gradients = self.window, self.window.gradients
+        if window.settled is None:
+            return None
+        if (changed := window.settled[0].changed(self.inventory.groups)) is not None:
+            what, remedy = f"The {changed} was changed", "Change it after step()"
+        elif gradients.by_hand:
+            what, remedy = "A `.grad` was set", "Add the term to the loss"
+            for index in gradients.covers:
+                gradients.take(index)
+            gradients.cover()
+        elif (gradients.cleared & window.contributed).any():
+            what, remedy = (
+                "Gradients were cleared",
+                "Leave out a batch with optimizer.backward(loss, weight=0)",
+            )
+        else:
+            return None
+        return (
+            f"{what} between backward and step(), which is too late: {TOO_LATE}. {remedy}, or {INTO_FORWARD}."
+        )
+
+    def _decide(self, weight: float) -> Update:
+        window, clipped = self.window, self._clipped
+        update = Update(window, weight)
+        if weight:
+            window.adopt_kept()
+            if clipped is not None and window.consumed[window.in_optimizer].all():
+                update.reuse(clipped)
+            for stage in self.site.chain.stages:
+                stage.before_update(update)
+            if self._max_norm is not None:
+                update.clip(self._max_norm)
+        return update
+
+    def _sync_buffers(self, source: int) -> None:
+        replica.broadcast(
+            self.site, list(self.buffers.named().values()), source, self.site.during("the buffers")
+        )
+
+    def _apply(self, update: Update, hyper: Hyper) -> list[tuple[Bucket, Any]]:
+        """Update and gather, in the order of the next forward. Returns what is still under way."""
+        site, window = self.site, self.window
+        skip = None if update.offender is None else (update.offender >= 0).float()
+        if skip is not None and site.device.type == "cpu":
+            if skip:
+                return []
+            skip = None
+        updated = window.settled is not None and site.timing == "backward"
+        if not update.weight or (updated and site.policy.gathers_early):
+            return []
+        order, gathers = Order(hyper, update.coefficient, skip), dict[Bucket, Pending]()
+        self._order = order  # Its tensors must outlive the tasks, which may run on another stream.
+
+        def advance(bucket: Bucket, grad: Tensor | None, used: np.ndarray) -> None:
+            if not updated:
+                bucket.update(grad, used, order)
+            gathers[bucket] = bucket.gather(grad, used)
+
+        def land(bucket: Bucket) -> None:
+            gathers.pop(bucket).wait()
+
+        positions = [*reversed(window.schedule), *range(window.shared_buckets, len(self.buckets))]
+        buckets = [self.buckets[position] for position in positions if self.buckets[position].updater]
+        tasks = []
+        for bucket in buckets:
+            used = window.used[bucket.indices]
+            bucket.touch(used)
+            tasks.append(partial(advance, bucket, update.gradient(bucket), used))
+        if site.timing != "forward":
+            for task in tasks:
+                task()
+            for bucket in buckets:
+                land(bucket)
+            return []
+        # Each bucket's weights travel while the next one is updated.
+        tickets = []
+        site.lane.submit(tasks[0])
+        for position, bucket in enumerate(buckets):
+            for task in tasks[position + 1 : position + 2]:
+                site.lane.submit(task)
+            tickets.append((bucket, site.lane.submit(partial(land, bucket))))
+        return tickets
+
+    def _follow(self, outcome: Outcome) -> None:
+        followers = [stage for stage in self.site.chain.stages if stage.follows_update]
+        if followers or self.site.device.type == "cpu":
+            self._learn()
+        for stage in followers:
+            stage.after_update(self, outcome)
+
+    def average_weights(self) -> None:
+        self.synchronize()
+        with self.site.all_or_nothing():
+            replica.average_weights(self.site, self.buckets)
+            self._sync_buffers(0)
+
+    def meet(self, op: Op) -> None:
+        """Begin a collective call that has nothing to do with gradients."""
+        self.settle()
+        self.intake.meet(op)
+
+    def check_replicas(self) -> None:
+        self.meet(Op.CHECK)
+        with self.site.all_or_nothing():
+            error = replica.compare_weights(self.site, self.inventory.shared_parameters())
+        if error is not None:
+            raise error
+
+    def close(self) -> None:
+        site = self.site
+        if site.closed:
+            return
+        try:
+            if self.intake.round is not None:
+                site.fail(DistoptError("the optimizer was closed during backward"))
+            if site.failure is None:
+                self.pending.wait_for_all()
+        finally:
+            site.close()
+            self.pending.release_all()
+            assert self.feed is not None
+            self.feed.close()
+            self.window.gradients.release()
+            WRAPPED.difference_update(self._hooked)
+            self.buckets, self.twins, self._clipped = [], [], None
+            del self.window, self.intake, self.feed, self.pending

@@ -1,0 +1,261 @@
+"""The state of one bucket, and its update by a rule that distopt knows."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distopt.kernels.interface import Batch, Kernel, Scaling, Trust
+from distopt.meta.stage import Recipe
+from distopt.plan import BucketPlan, ParamSpec, Piece
+from distopt.plan.layout import align
+from distopt.runtime.hyper import Hyper, Order
+from distopt.runtime.memory import Form, Recent, as_real, to_device, widest_float
+from distopt.runtime.shard import MASTER, SHARD, Extent
+from distopt.runtime.site import Site
+
+
+class Updater(ABC):
+    """Has the state of the range `start:stop` of a bucket."""
+
+    def __init__(
+        self, plan: BucketPlan, specs: Sequence[ParamSpec], forms: Sequence[Form], weights: Tensor, site: Site
+    ) -> None:
+        self.plan, self.specs, self.forms, self.weights, self.site = plan, specs, forms, weights, site
+        self.start, self.stop = plan.held(site.rank, site.policy)
+        self.partial = plan.sharded and site.rank not in site.policy.mirrors
+        self.dtype: torch.dtype = getattr(torch, plan.state_dtype)
+        self.masters: Tensor | None = None
+        self.revision = 0
+        """Grows whenever `entry` would give other tensors."""
+        if not plan.frozen:
+            self.make_masters()
+
+    def make_masters(self) -> None:
+        if self.masters is None and self.dtype != self.weights.dtype:
+            self.masters = self.weights[self.start : self.stop].to(self.dtype)
+            self.revision += 1
+
+    def reseed_masters(self) -> None:
+        """Follow the weights wherever something other than an update has changed them. Kernels do it inline."""
+        if self.masters is not None:
+            weights = self.weights[self.start : self.stop]
+            torch.where(self.masters.to(weights.dtype) == weights, self.masters, weights, out=self.masters)
+
+    def extent(self, slot: int) -> Extent:
+        _, first, last = self.plan.slots[slot]
+        low, high = max(first, self.start), min(last, self.stop)
+        start, stop = (low - first, high - first) if low < high else (0, 0)
+        return Extent(start, stop, tuple(self.forms[slot].shape), self.forms[slot].strides)
+
+    def part(self, held: Tensor, slot: int) -> Tensor:
+        """What a tensor over the held range has of one slot."""
+        extent = self.extent(slot)
+        offset = self.plan.slots[slot].start - self.start
+        return held[offset + extent.start : offset + extent.stop] if extent.stop else held[:0]
+
+    def _shown(self, held: Tensor, slot: int) -> Tensor:
+        return self.part(held, slot) if self.partial else self.forms[slot].view(self.part(held, slot))
+
+    def entry(self, slot: int) -> dict[str, Any]:
+        """One parameter's state. Its tensors are the live ones."""
+        entry: dict[str, Any] = {SHARD: self.extent(slot)} if self.partial else {}
+        if self.masters is not None:
+            entry[MASTER] = self._shown(self.masters, slot)
+        return entry
+
+    def _write(self, held: Tensor, slot: int, value: Tensor, sharded: bool) -> None:
+        """Copy from this rank's own shard, or cut its part from a whole tensor."""
+        if not sharded:
+            extent, form = self.extent(slot), self.forms[slot]
+            ordered = value.new_empty(form.shape.numel(), dtype=value.dtype.to_real())
+            form.real(ordered).copy_(as_real(value))
+            value = ordered[extent.start : extent.stop]
+        self.part(held, slot).copy_(value)
+
+    def load(self, entries: Sequence[Mapping[str, Any]], hyper: Hyper) -> None:
+        """Replace the state with one entry per slot, each either whole or this rank's shard."""
+        if any(MASTER in entry for entry in entries):
+            self.make_masters()
+        for slot, entry in enumerate(entries) if self.masters is not None else ():
+            assert self.masters is not None
+            if MASTER in entry:
+                self._write(self.masters, slot, entry[MASTER], SHARD in entry)
+            else:
+                self.part(self.masters, slot).copy_(self.part(self.weights[self.start : self.stop], slot))
+        self.revision += 1
+
+    def widen(self, grad: Tensor) -> Tensor:
+        if grad.dtype == self.dtype:
+            return grad
+        return self.site.scratch.get("wide", self.dtype, grad.numel()).copy_(grad)
+
+    @abstractmethod
+    def apply(self, grad: Tensor | None, used: np.ndarray, order: Order) -> None:
+        """Update the used slots from the gradient of the held range. Every rank calls this alike."""
+
+
+@dataclass
+class _Call:
+    """One kernel call: the pieces of one group that have one recipe."""
+
+    group: int
+    recipe: Recipe | None
+    batch: Batch
+    slots: Tensor
+    owned: Tensor
+    """Which of the pieces this rank owns, rather than mirrors."""
+
+
+class FlatUpdater(Updater):
+    def __init__(
+        self,
+        plan: BucketPlan,
+        specs: Sequence[ParamSpec],
+        forms: Sequence[Form],
+        weights: Tensor,
+        site: Site,
+        kernel: Kernel,
+    ) -> None:
+        super().__init__(plan, specs, forms, weights, site)
+        self.kernel = kernel
+        self.state: dict[str, Tensor] = {}
+        self.steps = torch.zeros(len(specs), dtype=torch.float32, device=site.device)
+        self._names: dict[int, set[str]] = {spec.group: set() for spec in specs}
+        # Slots with one label have always been updated together, so the host knows that their counts agree.
+        self._labels = np.zeros(len(specs), np.int64)
+        self._calls = Recent()
+        if plan.sharded:
+            self._pieces = plan.pieces(self.start, self.stop)
+        else:
+            whole = (Piece(index, slot.start, slot.stop, site.rank) for index, slot in enumerate(plan.slots))
+            self._pieces = [piece for piece in whole if piece.start < piece.stop]
+        cut = plan.sharded and any(len(plan.owners(slot)) > 1 for slot in plan.slots)
+        self._shares_norms = cut and specs[0].layerwise
+        if self.dtype != weights.dtype and not plan.consumed:
+            site.scratch.reserve("wide", self.dtype, self.stop - self.start)
+
+    def allocate(self, hyper: Hyper) -> None:
+        """Create the state that the groups need now, such as a buffer once momentum is turned on."""
+        self.make_masters()
+        for group, names in self._names.items():
+            wanted = hyper.states[group]
+            if wanted.keys() <= names:
+                continue
+            slots = [slot for slot, spec in enumerate(self.specs) if spec.group == group]
+            for name in wanted.keys() - names:
+                if name not in self.state:
+                    self.state[name] = self.weights.new_zeros(self.stop - self.start, dtype=self.dtype)
+                for slot in slots:
+                    self.part(self.state[name], slot).fill_(wanted[name])
+            if not names:
+                # The first momentum step is the one that makes the buffer.
+                self.steps.index_fill_(0, to_device(slots, torch.int64, self.site.device), 0)
+            names.update(wanted)
+            self._calls.clear()
+            self.revision += 1
+
+    def entry(self, slot: int) -> dict[str, Any]:
+        names = sorted(self._names[self.specs[slot].group])
+        tensors = {name: self._shown(self.state[name], slot) for name in names}
+        return {"step": self.steps[slot], **tensors, **super().entry(slot)}
+
+    def load(self, entries: Sequence[Mapping[str, Any]], hyper: Hyper) -> None:
+        steps = [float(entry["step"]) for entry in entries]
+        if not self.plan.frozen or self.state or any(steps):
+            self.allocate(hyper)
+        for slot, entry in enumerate(entries):
+            group = self.specs[slot].group
+            for name in self._names[group]:
+                if name in entry:
+                    self._write(self.state[name], slot, entry[name], SHARD in entry)
+                else:
+                    self.part(self.state[name], slot).fill_(hyper.states[group].get(name, 0.0))
+        self.steps.copy_(torch.tensor(steps, device="cpu"))
+        self._labels = np.unique(steps, return_inverse=True)[1]
+        super().load(entries, hyper)
+        self._calls.clear()
+
+    def _prepare(self, used: np.ndarray, order: Order) -> None:
+        """Count the update."""
+        self.allocate(order.hyper)
+        counted: Any = 1
+        if not used.all():
+            self._labels = np.unique(self._labels * 2 + used, return_inverse=True)[1]
+            counted = to_device(used, torch.float32, self.site.device)
+        self.steps.add_(counted if order.skip is None else counted * (1 - order.skip))
+
+    def apply(self, grad: Tensor | None, used: np.ndarray, order: Order) -> None:
+        if grad is None or not used.any():
+            return
+        self._prepare(used, order)
+        grad, hyper = self.widen(grad), order.hyper
+        scaling = order.scaling(grad)
+        key = (grad.data_ptr(), used.tobytes(), self._labels.tobytes())
+        if key not in self._calls:
+            self._calls.put(key, self._make_calls(grad, used, hyper))
+        layerwise = []
+        for call in self._calls[key]:
+            options = hyper.options[call.group]
+            assert options is not None
+            trust = call.recipe(options) if call.recipe else hyper.trusts[call.group]
+            if trust is None:
+                self.kernel.update(options, call.batch, scaling)
+            else:
+                layerwise.append((call, options, trust))
+        if layerwise or self._shares_norms:
+            self._adapt(layerwise, scaling)
+
+    def _adapt(self, calls: list[tuple[_Call, Any, Trust]], scaling: Scaling) -> None:
+        squares = [self.kernel.measure(options, trust, call.batch, scaling) for call, options, trust in calls]
+        if self._shares_norms:
+            device = self.site.device
+            table = torch.zeros((len(self.specs), 2), dtype=widest_float(device), device=device)
+            for (call, _, _), part in zip(calls, squares, strict=True):
+                table.index_copy_(0, call.slots[call.owned], part[call.owned].to(table.dtype))
+            self.site.transport.sum(table, self.site.during(f"the norms of {self.specs[0].name}'s bucket"))
+            squares = [table[call.slots] for call, _, _ in calls]
+        for (call, options, trust), whole in zip(calls, squares, strict=True):
+            self.kernel.adapt(options, trust, call.batch, scaling, whole)
+
+    def _make_calls(self, grad: Tensor, used: np.ndarray, hyper: Hyper) -> list[_Call]:
+        runs: dict[tuple[int, Recipe | None], list[Piece]] = defaultdict(list)
+        for piece in self._pieces:
+            if not used[piece.slot]:
+                continue
+            spec = self.specs[piece.slot]
+            recipe = self.site.chain.recipe(spec, piece.owner)
+            run = runs[spec.group, recipe]
+            if recipe is None and hyper.trusts[spec.group] is None:
+                # Elementwise, neighbours with one step count are one range, padding and all.
+                piece = piece._replace(stop=align(piece.stop))
+                if (
+                    run
+                    and run[-1].stop == piece.start
+                    and self._labels[run[-1].slot] == self._labels[piece.slot]
+                ):
+                    piece = run.pop()._replace(stop=piece.stop)
+            run.append(piece)
+        return [self._call(group, recipe, run, grad, hyper) for (group, recipe), run in runs.items()]
+
+    def _call(self, group: int, recipe: Recipe | None, run: list[Piece], grad: Tensor, hyper: Hyper) -> _Call:
+        def cut(held: Tensor) -> list[Tensor]:
+            return [held[piece.start - self.start : piece.stop - self.start] for piece in run]
+
+        batch = Batch(
+            params=cut(self.weights[self.start : self.stop]),
+            grads=cut(grad),
+            state={name: cut(self.state[name]) for name in self._names[group]},
+            steps=[self.steps[piece.slot] for piece in run],
+            masters=None if self.masters is None else cut(self.masters),
+            scratch_grads=self.plan.consumed,
+        )
+        owned = [position for position, piece in enumerate(run) if piece.owner == self.site.rank]
+        slots = [piece.slot for piece in run]
+        indices = (to_device(values, torch.int64, self.site.device) for values in (slots, owned))
+        return _Call(group, recipe, batch, *indices)

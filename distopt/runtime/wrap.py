@@ -1,0 +1,187 @@
+"""`wrap`: checks everything on all ranks, and only then touches the model and the optimizer."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from distopt import transport
+from distopt._compat.distributed import bypasses_comm_hook
+from distopt.errors import StrategyError
+from distopt.meta import Chain
+from distopt.meta.stage import Job
+from distopt.runtime import replica, startup, state
+from distopt.runtime.assembly import Assembly
+from distopt.runtime.feeds import CommHook, has_foreign_hook
+from distopt.runtime.inventory import Inventory, build_optimizer, unwrap
+from distopt.runtime.optimizer import DistributedOptimizer, is_retired
+from distopt.runtime.pipeline import Pipeline
+from distopt.runtime.site import Site
+from distopt.runtime.startup import Machine, Team, together
+from distopt.strategy import Place, Strategy, resolve
+from distopt.strategy.schema import Settings
+from distopt.transport import Control, Group
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Strategy | None
+
+
+def wrap(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    strategy: Source = None,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    comm_hook: CommHook | None = None,
+) -> DistributedOptimizer:
+    """Make `optimizer` distributed. Call this on every rank, and from then on use what it returns.
+
+    Args:
+        model: A plain module, for which distopt does DDP's job, or a `DistributedDataParallel`. Move and
+            cast it first. It keeps its class and its state-dict keys.
+        optimizer: Any `torch.optim.Optimizer`, or a list of them over disjoint parameters. Options and state
+            carry over, and a scheduler built on it keeps working. None: the strategy's `optimizer` block.
+        strategy: A path, a dict, a `Strategy`, or None for plain data parallel.
+        process_group: The ranks that train together. The default is DDP's group, or else the world.
+        comm_hook: With DDP, `(state, hook)` for a reduction of your own, to run in front of the update.
+
+    Raises:
+        StrategyError: On every rank, before anything has changed, if any rank cannot do what is asked.
+    """
+    if not isinstance(model, nn.Module):
+        raise StrategyError(f"The first argument of wrap() is the model, not a {type(model).__name__}.")
+    module, ddp = unwrap(model)
+    params = sorted(module.parameters(), key=lambda param: not param.requires_grad)
+    device = params[0].device if params and not params[0].is_meta else torch.device("cpu")
+    team = startup.find_team(process_group or (ddp.process_group if ddp else None), device)
+    control = Control(Group(team.ranks, team.index, "gloo", _timeout(strategy, team)))
+    try:
+        inventory, assembly = _agree(model, optimizer, strategy, comm_hook, team, control, device)
+        plan = together(control, lambda: assembly.plan(inventory))
+    except BaseException:
+        control.group.close()
+        raise
+    for warning in assembly.chain.job.warnings if team.index == 0 else ():
+        warnings.warn(warning, stacklevel=2)
+    data = Group(team.ranks, team.index, team.backend, control.group.timeout_s)
+    site = Site(assembly.chain, control, data, assembly.transport, device)
+    with torch.no_grad(), site.all_or_nothing():
+        buffers = replica.Buffers(module, inventory.ignored).named()
+        tensors = [*inventory.shared_parameters().values(), *buffers.values()]
+        replica.broadcast(site, tensors, 0, "the first rank's weights")
+        pipeline = Pipeline(site, inventory, assembly, plan, comm_hook)
+        result = DistributedOptimizer(pipeline)
+        state.adopt(pipeline, pipeline.buckets)
+    return result
+
+
+def _timeout(source: Source, team: Team) -> float:
+    """A strategy that cannot be read is reported later, once the other ranks can hear of it."""
+    try:
+        place = Place(team.ranks[team.index], 0, 0)
+        return resolve(Strategy(source), [place], team.world_size).settings[0].timeout_s
+    except Exception:
+        return Settings().timeout_s
+
+
+def _agree(
+    model: nn.Module,
+    optimizer: Any,
+    source: Source,
+    comm_hook: CommHook | None,
+    team: Team,
+    control: Control,
+    device: torch.device,
+) -> tuple[Inventory, Assembly]:
+    strategy, machine = together(control, lambda: (Strategy(source), Machine.here(device)))
+    machines = control.exchange(machine, "the other ranks' machines")
+    resolution = together(control, lambda: resolve(strategy, startup.places(team, machines), team.world_size))
+    description = startup.describe_strategy(Job(resolution)) | {
+        "the use of a comm hook": comm_hook is not None
+    }
+    startup.require_same(
+        control, description, "Give every rank the same strategy; it can vary under `ranks`."
+    )
+
+    def inspect() -> tuple[Inventory, Assembly]:
+        chain = Chain(resolution)
+        module, ddp = unwrap(model)
+        _check_ddp(module, ddp, comm_hook, team)
+        try:
+            choice = transport.choose(resolution.settings[0].transport, team.backend, device)
+        except ValueError as error:
+            raise chain.job.refusal("transport", str(error)) from None
+        _allow_for_hardware(chain, machines)
+        inventory = Inventory(model, _optimizers(optimizer, module, chain.job), chain.policy.layerwise)
+        return inventory, Assembly(chain, team.index, machines, device, choice, comm_hook is not None)
+
+    inventory, assembly = together(control, inspect)
+    remedy = "Build the same model and optimizer on every rank."
+    startup.require_same(control, startup.describe_work(inventory), remedy)
+    return inventory, assembly
+
+
+def _allow_for_hardware(chain: Chain, machines: Sequence[Machine]) -> None:
+    unlike = len({machine.arithmetic for machine in machines}) > 1
+    if unlike and not chain.policy.sharded and not chain.job.having("local_sgd"):
+        chain.policy.mirror_everywhere()
+        chain.job.warnings.append(
+            "The ranks differ in processor, thread count or torch version, so they may round an update "
+            "differently. To keep the replicas identical, each element's new value comes from one rank. "
+            "`sharded: true` does that with less memory."
+        )
+
+
+def _optimizers(given: Any, module: nn.Module, job: Job) -> list[Optimizer]:
+    block = job.settings[0].optimizer
+    if given is None:
+        if block is None:
+            raise StrategyError(
+                "There is no optimizer. Pass one to wrap(), or add an `optimizer` block to the strategy."
+            )
+        return [build_optimizer(block, module, job)]
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise StrategyError(
+            f"The second argument of wrap() is an optimizer or a list of them, not {given!r:.60}. "
+            "To let the strategy build one, write wrap(model, strategy=...)."
+        )
+    if block is not None:
+        raise job.refusal("optimizer", "wrap() was given an optimizer as well. Remove one of the two.")
+    if any(isinstance(optimizer, DistributedOptimizer) or is_retired(optimizer) for optimizer in optimizers):
+        raise StrategyError(
+            "This optimizer is wrapped already. Use what that wrap() returned, or build a new one."
+        )
+    return optimizers
+
+
+def _check_ddp(module: nn.Module, ddp: DistributedDataParallel | None, comm_hook: Any, team: Team) -> None:
+    if any(isinstance(part, DistributedDataParallel) for part in module.modules()):
+        raise StrategyError(
+            "A part of the model is a DistributedDataParallel. Pass that part, or drop the DDP."
+        )
+    if comm_hook is not None and not (
+        isinstance(comm_hook, tuple) and len(comm_hook) == 2 and callable(comm_hook[1])
+    ):
+        raise StrategyError(
+            "`comm_hook` is a pair. Write comm_hook=(state, hook), as for register_comm_hook()."
+        )
+    if ddp is None:
+        if comm_hook is not None:
+            raise StrategyError(
+                "`comm_hook` needs a DistributedDataParallel. Pass one, or use `precision.reduce_dtype`."
+            )
+    elif has_foreign_hook(ddp):
+        raise StrategyError(
+            "This DDP has a comm hook already, and takes only one. Do not register yours; "
+            "pass it to wrap() as comm_hook=(state, hook)."
+        )
+    elif (option := bypasses_comm_hook(ddp)) is not None:
+        raise StrategyError(f"With {option}, DDP reduces gradients past its comm hook. Turn that off.")
+    elif dist.get_process_group_ranks(ddp.process_group) != team.ranks:
+        raise StrategyError("`process_group` has other ranks than DDP's own group. Leave it out.")

@@ -1,0 +1,131 @@
+"""Runs the body of a test on real processes over Gloo, in a warm pool of workers per world size."""
+
+import atexit
+import functools
+import gc
+import inspect
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "distopt.runtime.wrap"])
+_pools = {}
+TIMEOUT_S = 150
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def _serve(index, size, store, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
+    torch.set_num_threads(1)
+    if size > 1:
+        timeout = timedelta(seconds=TIMEOUT_S)
+        dist.init_process_group("gloo", f"file://{store}", rank=index, world_size=size, timeout=timeout)
+    gc.freeze()
+    while True:
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            reply = ("ok", cloudpickle.loads(task)())
+        except BaseException:
+            reply = ("failed", traceback.format_exc())
+        pipe.send_bytes(cloudpickle.dumps(reply))
+        gc.collect()
+
+
+class Pool:
+    def __init__(self, size):
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for index in range(size):
+            ours, theirs = _context.Pipe()
+            arguments = (index, size, f"{self.folder.name}/store", theirs)
+            self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            theirs.close()
+            self.pipes.append(ours)
+
+    def run(self, task):
+        """Each rank's ("ok", result), ("failed", traceback), ("died", None) or ("hung", None)."""
+        for pipe in self.pipes:
+            pipe.send_bytes(cloudpickle.dumps(task))
+        replies, deadline = {}, time.monotonic() + TIMEOUT_S
+        while waiting := [pipe for pipe in self.pipes if pipe not in replies]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                break
+            for pipe in ready:
+                try:
+                    replies[pipe] = cloudpickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    replies[pipe] = ("died", None)
+                if replies[pipe][0] == "failed":
+                    deadline = min(deadline, time.monotonic() + 2)  # The others may be waiting for it.
+        return [replies.get(pipe, ("hung", None)) for pipe in self.pipes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def run(size, task, may_die=()):
+    """The results of `task()` on each of `size` ranks. One rank runs without a process group."""
+    pool = _pools.pop(size, None) or Pool(size)
+    replies = None
+    try:
+        replies = pool.run(task)
+    finally:
+        if replies and all(status == "ok" for status, _ in replies):
+            _pools[size] = pool
+        else:
+            pool.close()
+    problems = [
+        f"--- rank {index} {status}\n{value or ''}"
+        for index, (status, value) in enumerate(replies)
+        if status != "ok" and not (status == "died" and index in may_die)
+    ]
+    if problems:
+        pytest.fail("\n".join(problems), pytrace=False)
+    return [value for _, value in replies]
+
+
+def on_ranks(*sizes):
+    """Run the test's body on every rank, once for each world size."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(size, **arguments):
+            run(size, functools.partial(body, **arguments))
+
+        signature = inspect.signature(body)
+        extra = inspect.Parameter("size", inspect.Parameter.KEYWORD_ONLY)
+        test.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])
+        return pytest.mark.parametrize("size", sizes, ids=lambda size: f"{size}ranks")(test)
+
+    return decorate
+
+
+@atexit.register
+def _close_pools():
+    for pool in _pools.values():
+        pool.close()

@@ -1,0 +1,116 @@
+"""Every optimizer under every subset of the stages equals one process, from step 1, on identical replicas."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.ranks import on_ranks, world
+from tests.runtime.oracle import MODES, OPTIMIZERS, Pair, build, loss_of
+from tests.timm_oracle import timm_optimizer
+
+SUBSETS = [
+    {"lars": lars, "sharded": stage and {"stage": stage}, "overlap": overlap}
+    for lars, stage, overlap in itertools.product((False, {"coeff": 0.02}), (False, 1, 2), (False, True))
+]
+
+
+def name_of(strategy):
+    parts = [
+        f"stage{value['stage']}" if key == "sharded" else key for key, value in strategy.items() if value
+    ]
+    return "+".join(parts) or "none"
+
+
+@on_ranks(1, 2, 3)
+@pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
+@pytest.mark.parametrize("strategy", SUBSETS, ids=name_of)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_matrix(optimizer, strategy, ddp):
+    needs_group = ddp is not None and world() == 1
+    if needs_group:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    pair = Pair(strategy, optimizer, build(dtype=torch.float32), ddp)
+    pair.train(4)
+    pair.optimizer.check_replicas()
+    pair.optimizer.close()
+    if needs_group:
+        dist.destroy_process_group()
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("share", [1, 2.5])
+@pytest.mark.parametrize("lars", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_collective_transport(mode, lars, share):
+    strategy = MODES[mode] | {"transport": "collective", "lars": lars}
+    if "sharded" in strategy:
+        strategy["ranks"] = {0: {"sharded": {"share": share}}}
+    Pair(strategy).train()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kernel", ["native", "fused", "foreach", "reference", "script"])
+@pytest.mark.parametrize("lars", [False, True])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_every_kernel(optimizer, lars, kernel):
+    strategy = MODES["stage2"] | {"kernel": kernel, "lars": lars, "clip": {"max_norm": 0.5}}
+    pair = Pair(strategy, optimizer, build(dtype=torch.float32))
+    assert f"Kernel: {kernel}" in str(pair.optimizer.plan)
+    pair.train()
+
+
+@on_ranks(1, 2, 3)
+@pytest.mark.parametrize("mode", ["stage1", "overlap"])
+@pytest.mark.parametrize("name", ["lars", "lamb"])
+def test_trust_ratios_match_timm_across_shard_edges(name, mode):
+    model = build()
+    with torch.no_grad():
+        model.first.weight.mul_(100)
+        model.head.weight.mul_(0.001)
+    lars = {"always_adapt": False}
+    if name == "lars":
+        lars |= {"eps": 1e-8, "lr_in_momentum": False}
+    pair = Pair(MODES[mode] | {"lars": lars, "bucket_mb": 1}, "sgd" if name == "lars" else "adamw", model)
+    params, module = pair.reference.parameters(), timm_optimizer(name)
+    if name == "lars":
+        pair.plain = module.Lars(params, lr=0.05, momentum=0.9, weight_decay=0.01)
+    else:
+        pair.plain = module.Lamb(params, lr=0.01, weight_decay=0.1, eps=1e-4, max_grad_norm=None)
+    pair.train()
+
+
+@on_ranks(2)
+def test_lars_without_decay_still_adapts():
+    pair = Pair({"lars": True, "sharded": True}, lambda params: torch.optim.SGD(params, lr=0.5))
+    before = pair.module.second.weight.detach().clone()
+    pair.step(lambda model, other: loss_of(model, other))
+    moved = (pair.module.second.weight - before).norm() / before.norm()
+    assert moved.item() == pytest.approx(0.5 * 0.001)
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("mode", ["stage1", "overlap"])
+def test_lars_exclusions_and_own_decay(mode):
+    lars = {"exclude": [{"ndim": 1}, "head.*"], "weight_decay": 0.2, "coeff": 0.1}
+    Pair(MODES[mode] | {"lars": lars}).train()
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("mode", ["stage1", "overlap"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: torch.optim.Adam(params, lr=0.01, amsgrad=True, maximize=True),
+        lambda params: torch.optim.Adam(params, lr=0.01, weight_decay=0.1, decoupled_weight_decay=True),
+        lambda params: torch.optim.AdamW(params, lr=torch.tensor(0.01, dtype=torch.float64), fused=False),
+        lambda params: torch.optim.AdamW(params, lr=0.01, fused=True),
+        lambda params: torch.optim.Adagrad(params, lr=0.1, initial_accumulator_value=0.3, maximize=True),
+        lambda params: torch.optim.SGD(params, lr=0.1, momentum=0.8, dampening=0.3, foreach=True),
+        lambda params: torch.optim.SGD(params, lr=0.1, momentum=0.8, nesterov=True),
+        lambda params: torch.optim.SGD(params, lr=0.1),
+    ],
+)
+def test_options_of_torchs_optimizers(make, mode):
+    Pair(MODES[mode], make).train()
