@@ -4,7 +4,8 @@ import click
 
 from distopt.cli.explain import chain_for
 
-DEFAULT_STRATEGY = {"sharded": {"stage": 2}, "overlap": True}
+# So small a model would fit into one bucket, which would leave nothing to overlap.
+DEFAULT_STRATEGY = {"sharded": {"stage": 2}, "overlap": True, "bucket_mb": 0.25}
 
 
 @click.command()

@@ -7,6 +7,9 @@ import torch
 
 from tests.launch.commands import ROOT, python
 
+# The peer, ZeroRedundancyOptimizer, scripts its optimizers on import.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+
 SMALL = ["launch/benchmarks/step.py", "--layers=1", "--rounds=2", "--steps=1"]
 
 
