@@ -217,7 +217,7 @@ class DDPFeed(Feed):
             if index is None:
                 continue
             had = self.params[index].grad is not None
-            if had or current is not None:
+            if had:
                 # This frees autograd's tensor, and makes DDP's copy back into `.grad` a copy onto itself.
                 self.params[index].grad = view
             if current is not None or not had:

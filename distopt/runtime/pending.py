@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distopt._compat.autograd import as_plain_tensors, native_holders, was_compiled
+from distopt._compat.distributed import has_rebuilt_buckets
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.lane import Lane, Ticket
 
@@ -75,8 +76,8 @@ def _pending_class(base: type) -> type:
 
 
 class PendingWeights:
-    def __init__(self, lane: Lane, model: torch.nn.Module, params: Sequence[Tensor]) -> None:
-        self.lane = lane
+    def __init__(self, lane: Lane, model: torch.nn.Module, params: Sequence[Tensor], ddp: Any) -> None:
+        self.lane, self._ddp = lane, ddp
         scripted = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
         self._scripted = {id(param) for module in scripted for param in module.parameters()}
         self._holders = {id(param): native_holders(param) for param in params}
@@ -84,8 +85,9 @@ class PendingWeights:
 
     def _out_of_sight(self, param: Tensor) -> bool:
         """Whether code may read it without Python noticing: scripted or compiled code, or through a view."""
-        key = id(param)
-        return key in self._scripted or was_compiled(param) or native_holders(param) > self._holders[key]
+        # DDP lists its parameters once more when it rebuilds its buckets.
+        known = self._holders[id(param)] + (self._ddp is not None and has_rebuilt_buckets(self._ddp))
+        return id(param) in self._scripted or was_compiled(param) or native_holders(param) > known
 
     def guard(self, tickets: Sequence[tuple[Bucket, Ticket]]) -> None:
         for bucket, ticket in tickets:

@@ -74,7 +74,7 @@ class Pipeline:
         self.feed = (
             DDPFeed(self.intake, inventory.ddp, self.comm_hook) if inventory.ddp else ModuleFeed(self.intake)
         )
-        self.pending = PendingWeights(site.lane, self.model, params)
+        self.pending = PendingWeights(site.lane, self.model, params, inventory.ddp)
         self._hooked = set(map(id, params))
         WRAPPED.update(self._hooked)
         return new
@@ -179,10 +179,10 @@ class Pipeline:
             self.inventory.require_same_parameters()
 
     def clip(self, max_norm: float) -> Tensor:
-        site, window = self.site, self.window
-        if site.policy.early:
+        if self.site.policy.early:
             raise DistoptError(f"clip_grad_norm_() comes too late: {TOO_LATE}. To clip, {INTO_FORWARD}.")
         self._inspect()
+        site, window = self.site, self.window
         kept = not window.consumed.any()
         if not kept:
             self._max_norm = max_norm
@@ -205,8 +205,8 @@ class Pipeline:
         return torch.float64 if wide else torch.float32
 
     def step(self, flush: bool = False) -> None:
-        site, window = self.site, self.window
         self._inspect()
+        site, window = self.site, self.window
         if not (flush or window.closing):
             if window.reduces:
                 self.intake.meet(Op.MICRO_STEP)

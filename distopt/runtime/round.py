@@ -78,6 +78,8 @@ class Round:
         while self._next < len(schedule) and not self._missing[schedule[self._next]]:
             self._open()
             bucket = self.window.buckets[schedule[self._next]]
+            if bucket.plan.sparse and not lane.threaded:
+                return  # It makes the host wait for the other ranks' row counts.
             self._collect(bucket)
             if self.updates and not lane.threaded and self._known_use(bucket) is None:
                 return  # Its update needs the trailer, for which only a thread can wait.

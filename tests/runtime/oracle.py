@@ -107,11 +107,11 @@ class Layerwise:
 class Pair:
     """A wrapped model, beside a copy that one process trains on all ranks' data."""
 
-    def __init__(self, strategy=None, optimizer="sgd", model=None, ddp=None, **wrap_options):
+    def __init__(self, strategy=None, optimizer="sgd", model=None, ddp=None, reference=None, **wrap_options):
         self.strategy = SMALL_BUCKETS | (strategy or {})
         make = OPTIMIZERS.get(optimizer, optimizer)
         self.module = build() if model is None else model
-        self.reference = copy.deepcopy(self.module)
+        self.reference = copy.deepcopy(self.module) if reference is None else reference
         self.plain = make(self.reference.parameters())
         if lars := self.strategy.get("lars"):
             self.plain = Layerwise(self.plain, self.reference, lambda name: {} if lars is True else lars)

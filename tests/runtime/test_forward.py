@@ -1,0 +1,129 @@
+"""With `overlap: {into: forward}`, no use of a weight sees a stale value, however late its update is."""
+
+import copy
+import io
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+from distopt.runtime.bucket import Bucket
+from tests.ranks import on_ranks, rank
+from tests.runtime.oracle import FORWARD, Pair, batch, build, loss_of
+
+TINY = FORWARD | {"bucket_mb": 1e-6}
+
+
+def slowed(patch, before):
+    update = Bucket.update
+
+    def slow(self, *args):
+        before(self)
+        update(self, *args)
+
+    patch.setattr(Bucket, "update", slow)
+
+
+class Shuffled(nn.Module):
+    """Registered a, b, c and run a, c, b; `b`'s weight is read outside its own forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(7, 7), nn.Linear(7, 3), nn.Linear(7, 7)
+
+    def forward(self, x):
+        return self.c(self.a(x).tanh()) @ torch.cat([self.b.weight]).T + self.b.bias
+
+
+def step_without_waiting(pair, step, run=None):
+    x, y = batch(step, rank())
+    ((pair.model if run is None else run)(x) - y).square().mean().backward()
+    pair.follow(loss_of(pair.reference, step, other) for other in range(2))
+    pair.optimizer.step()
+    pair.optimizer.zero_grad()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    "how", ["eager", "ddp", "scripted", "scripted later", "traced later", "compiled", "compiled later"]
+)
+def test_the_next_forward_sees_new_weights(how):
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    model = build(Shuffled)
+    if how == "scripted":
+        model.c = torch.jit.script(model.c)
+    pair = Pair(TINY, model=model, ddp={} if how == "ddp" else None, reference=build(Shuffled))
+    run = torch.compile(pair.model, backend=backend, fullgraph=True) if how == "compiled" else None
+    with pytest.MonkeyPatch.context() as patch:
+        slowed(patch, lambda _: time.sleep(0.01))
+        for step in range(5):
+            if step == 1 and how == "scripted later":
+                run = torch.jit.script(model)
+            if step == 1 and how == "traced later":
+                run = torch.jit.trace(model, next(batch(0)), check_trace=False)
+            if step == 1 and how == "compiled later":
+                run = torch.compile(model, backend=backend)
+            step_without_waiting(pair, step, run)
+        pair.check()
+    assert how != "compiled" or len(graphs) == 1
+
+
+def reloaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+READS = {
+    "data": lambda model: model.b.weight.data.clone(),
+    "state_dict": lambda model: model.state_dict()["b.weight"].clone(),
+    "deepcopy": lambda model: copy.deepcopy(model).b.weight,
+    "pickle": lambda model: reloaded(model.b.weight),
+    "keyword": lambda model: torch.add(torch.zeros(()), other=model.b.weight),
+    "foreach": lambda model: torch._foreach_mul(list(model.parameters()), 1.0)[2],
+    "tolist": lambda model: torch.tensor(model.b.weight.tolist(), dtype=torch.float64),
+    "copy_": lambda model: torch.empty(3, 7, dtype=torch.float64).copy_(model.b.weight),
+    "index": lambda model: model.b.weight[:].clone(),
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("read", READS)
+def test_every_eager_read_waits(read):
+    pair = Pair(TINY, model=build(Shuffled))
+    with pytest.MonkeyPatch.context() as patch:
+        slowed(patch, lambda _: time.sleep(0.02))
+        step_without_waiting(pair, 0)
+        torch.testing.assert_close(READS[read](pair.module), pair.reference.b.weight, rtol=1e-9, atol=1e-11)
+        pair.optimizer.synchronize()
+    assert {type(param) for param in pair.module.parameters()} == {nn.Parameter}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
+def test_step_returns_first_and_uses_the_options_of_that_moment(ddp):
+    lr = torch.tensor(0.1, dtype=torch.float64)
+    pair = Pair(TINY, lambda params: torch.optim.SGD(params, lr=lr.clone()), build(Shuffled), ddp)
+    pair.train(3)
+    gate, opened_in_time = threading.Event(), []
+    with pytest.MonkeyPatch.context() as patch:
+        # The last layer's update cannot end until the first layer has run.
+        slowed(patch, lambda bucket: bucket.specs[0].name[0] == "b" and opened_in_time.append(gate.wait(30)))
+        step_without_waiting(pair, 0)
+        pair.optimizer.param_groups[0]["lr"].mul_(100)
+        assert [param.shape for param in pair.module.parameters()] == [
+            p.shape for p in pair.reference.parameters()
+        ]
+        x = next(batch(0))
+        torch.testing.assert_close(pair.module.a(x), pair.reference.a(x))
+        gate.set()
+        pair.check()
+    assert opened_in_time == [True, True]
