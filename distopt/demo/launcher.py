@@ -21,22 +21,27 @@ _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 
 
 def run_on_ranks(nproc: int, function: Callable[..., Result], *args: Any) -> list[Result]:
-    """Each rank's result, from fresh processes of one thread each. A rank's `DistoptError` is raised here."""
-    with tempfile.TemporaryDirectory() as logs:
+    """Each rank's result, from fresh processes of one thread each that have joined the default group.
+
+    A rank's `DistoptError` is raised here.
+    """
+    # The ranks meet through files, because torch's TCP store listens on every network interface.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    with tempfile.TemporaryDirectory() as folder:
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
             nproc_per_node=nproc,
             run_id="distopt",
             rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            rdzv_configs={"is_host": True},
+            rdzv_endpoint=os.path.join(folder, "rendezvous"),
+            rdzv_configs={"store_type": "file"},
             local_addr="127.0.0.1",
             max_restarts=0,
-            logs_specs=DefaultLogsSpecs(log_dir=logs),
+            logs_specs=DefaultLogsSpecs(log_dir=folder),
         )
         try:
-            by_rank = elastic_launch(config, _run_rank)(function, *args)
+            by_rank = elastic_launch(config, _run_rank)(os.path.join(folder, "store"), function, *args)
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None
     results = [by_rank[rank] for rank in range(nproc)]
@@ -47,16 +52,20 @@ def run_on_ranks(nproc: int, function: Callable[..., Result], *args: Any) -> lis
     return results
 
 
-def _run_rank(function: Callable[..., Result], *args: Any) -> Result | DistoptError:
+def _run_rank(store: str, function: Callable[..., Result], *args: Any) -> Result | DistoptError:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a rank without a traceback.
     if sys.platform in _LOOPBACK_INTERFACES:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[variable] = _LOOPBACK_INTERFACES[sys.platform]
     torch.set_num_threads(1)
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(
+        backend, store=dist.FileStore(store, world_size), rank=rank, world_size=world_size
+    )
     try:
         result = function(*args)
     except DistoptError as error:
         return error
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    dist.destroy_process_group()
     return result

@@ -1,12 +1,12 @@
 """One rank of `distopt demo`."""
 
 import math
-import os
 import textwrap
 import time
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
@@ -59,7 +59,7 @@ def check_selectors(job: Job) -> None:
 
 
 def train(strategy: Strategy, steps: int) -> Report:
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank, world_size = dist.get_rank(), dist.get_world_size()
     (settings,) = resolve(strategy, [Place(rank, rank, 0)], world_size).settings
     device = torch.device("cuda", rank) if torch.cuda.device_count() >= world_size else torch.device("cpu")
     if device.type == "cuda":

@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 import distopt
 from distopt.demo.model import next_token_loss
 
-ADAMW = {"lr": 3e-4, "weight_decay": 0.1}
+# At a higher rate the loss spikes, which would magnify the rounding differences between contenders.
+ADAMW = {"lr": 1e-4, "weight_decay": 0.1}
 
 
 @dataclass

@@ -58,7 +58,6 @@ class Run:
 
 def take_turns(args: argparse.Namespace) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
     """Each contender's step time in each round, and its losses."""
-    dist.init_process_group("gloo")
     names = args.contenders
     runs = {name: Run.start(name, args) for name in names}
     for run in runs.values():
@@ -72,7 +71,6 @@ def take_turns(args: argparse.Namespace) -> tuple[dict[str, list[float]], dict[s
 
 
 def peak_mib(name: str, args: argparse.Namespace) -> float:
-    dist.init_process_group("gloo")
     Run.start(name, args).train(MEMORY_STEPS)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
@@ -113,8 +111,8 @@ def main() -> None:
     parser.add_argument("contenders", nargs="*", help=f"any of: {', '.join(CONTENDERS)} (default: all)")
     parser.add_argument("--measure", choices=["time", "memory"], help="only this (default: both)")
     parser.add_argument("--nproc", type=int, default=2, help="ranks, of one thread each")
-    parser.add_argument("--rounds", type=int, default=10, help="turns of each contender")
-    parser.add_argument("--steps", type=int, default=3, help="steps in a turn")
+    parser.add_argument("--rounds", type=int, default=12, help="turns of each contender")
+    parser.add_argument("--steps", type=int, default=2, help="steps in a turn")
     parser.add_argument("--sequences", type=int, default=1, help="sequences of 64 tokens per rank and step")
     parser.add_argument("--layers", type=int, default=8, choices=range(1, 9), help="fewer, for a quick try")
     args = parser.parse_args()
