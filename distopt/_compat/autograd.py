@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ def storage_holders(tensor: Tensor) -> int:
 
 def native_holders(tensor: Tensor) -> int:
     """A count that grows by one for each view of this tensor, and each scripted module that has it."""
-    return tensor._use_count()
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def was_compiled(param: Tensor) -> bool:
@@ -72,7 +73,7 @@ def tensor_without_storage(cls: type, like: Tensor) -> Tensor:
     )
 
 
-def as_plain_tensors() -> torch._C.DisableTorchFunctionSubclass:
+def as_plain_tensors() -> AbstractContextManager:
     """A context in which no subclass's `__torch_function__` runs."""
     return torch._C.DisableTorchFunctionSubclass()
 

@@ -46,4 +46,5 @@ class Accumulate(Stage[schema.Accumulate]):
 
     def describe(self, index: int) -> str | None:
         block = self.blocks[index]
-        return block and label(self.key, {"steps": block.steps, "reduce": "every" if self.every else "last"})
+        reduce = "every" if self.every else "last"
+        return label(self.key, {"steps": block.steps, "reduce": reduce}) if block else None

@@ -25,7 +25,7 @@ _SAME_EVERYWHERE = ("optimizer", "transport", "bucket_mb", "timeout_s")
 
 
 class Chain:
-    """Raises `StrategyError` for whatever can be refused without a model. Its text lists each rank's chain."""
+    """Raises `StrategyError` for what can be refused without a model. Its text lists each rank's chain."""
 
     def __init__(self, resolution: Resolution) -> None:
         self.job = job = Job(resolution)

@@ -28,4 +28,4 @@ class Overlap(Stage[schema.Overlap]):
 
     def describe(self, index: int) -> str | None:
         block = self.blocks[index]
-        return block and label(self.key, {"into": block.into})
+        return label(self.key, {"into": block.into}) if block else None

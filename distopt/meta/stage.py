@@ -46,7 +46,7 @@ class Job:
         odd = [index for index, value in values.items() if value != first]
         if odd:
             # Point at the few ranks that an override singles out, unless the key is unset on them.
-            unset = lookup(Settings(), key)
+            unset = lookup(Settings.model_validate({}), key)
             named, others = sorted((odd, same), key=lambda side: (values[side[0]] == unset, len(side)))
             where = self.resolution.where(others[0], key)
             raise self.refusal(key, f"it differs from {self.ranks(others)} ({where}). {why}", named)
@@ -130,7 +130,9 @@ class Replica(Protocol):
     """This rank's copy of the model, after an update."""
 
     model: Any
-    update_count: int
+
+    @property
+    def update_count(self) -> int: ...
 
     def synchronize(self) -> None: ...
 

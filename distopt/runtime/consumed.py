@@ -1,4 +1,4 @@
-"""What stands in `.grad` once the strategy has taken the gradient: it can be cleared or added to, not read."""
+"""What stands in `.grad` once the strategy has taken it: it can be cleared or added to, but not read."""
 
 from typing import Any
 
@@ -55,7 +55,8 @@ class ConsumedGrad(Tensor):
             f"The gradient of {self.record.name} was consumed by {self.record.reason}, so `.grad` cannot be "
             "read. To clip, use the strategy's `clip` or optimizer.clip_grad_norm_(); for the norm, "
             "optimizer.last_step.grad_norm; in place of GradScaler, `precision.loss_scale`; for other edits, "
-            "distopt.register_stage. Only `sharded.stage: 1` without `overlap` and `accumulate` keeps `.grad`."
+            "distopt.register_stage. To keep `.grad`, use `sharded.stage: 1` without `overlap` and "
+            "`accumulate`."
         )
 
     def tolist(self) -> Any:

@@ -135,7 +135,7 @@ class _Layout:
 
 
 class DDPFeed(Feed):
-    """DDP copies each gradient into its buckets, and the hook hands them on. `.grad` is set after DDP ends."""
+    """DDP copies gradients into its buckets, and the hook hands them on. `.grad` is set after DDP ends."""
 
     def __init__(self, intake: Intake, ddp: DistributedDataParallel, comm_hook: CommHook | None) -> None:
         super().__init__(intake)
@@ -172,7 +172,8 @@ class DDPFeed(Feed):
 
     def _put_back(self, *_: object) -> None:
         while self._lifted:
-            param, param.grad = self._lifted.pop()
+            param, cover = self._lifted.pop()
+            param.grad = cover
 
     def _arriving(self, index: int, _: object) -> None:
         if self.intake.running() is None:

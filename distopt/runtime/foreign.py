@@ -1,4 +1,4 @@
-"""Updates by an optimizer that distopt does not know: its own `step`, on the whole tensors that a rank holds."""
+"""Updates by an optimizer that distopt does not know: its own `step`, on a rank's whole tensors."""
 
 import copy
 from collections import defaultdict
@@ -26,7 +26,7 @@ def needs_everything(optimizer: Optimizer, apart: bool) -> str | None:
     if isinstance(optimizer, torch.optim.LBFGS):
         return "it searches along a line through all parameters at once. Use another optimizer"
     if apart and any(group.get("max_grad_norm") for group in optimizer.param_groups):
-        return "`max_grad_norm` is a norm of all gradients at once. Set it to None, and use the strategy's `clip`"
+        return "`max_grad_norm` is a norm of all gradients at once. Set it to None, and use `clip`"
     return None
 
 
@@ -69,6 +69,10 @@ class Twin:
     def counters(self) -> dict[str, Any]:
         attributes = vars(self._optimizer) if self._optimizer else self._counters
         return {name: value for name, value in attributes.items() if isinstance(value, int | float)}
+
+    def load(self, counters: Mapping[str, Any]) -> None:
+        """Go on from the original's attributes and these counters."""
+        self._optimizer, self._counters = None, dict(counters)
 
     def write_back(self, groups: Sequence[dict[str, Any]]) -> None:
         """Show in the user's groups what the last step changed in their copies."""
@@ -168,17 +172,23 @@ class ForeignUpdater(Updater):
         for slot in self.states:
             options = hyper.copies[self.specs[slot].group]
             step_on_device = bool(options.get("capturable") or options.get("fused"))
+            # State from a run without masters has the weights' dtype, and from here on needs the masters'.
+            widen = MASTER not in entries[slot] or entries[slot][MASTER].dtype != self.dtype
             self.states[slot] = {
-                key: self._placed(value) if key != "step" or step_on_device else copy.deepcopy(value)
+                key: self._placed(value, widen) if key != "step" or step_on_device else copy.deepcopy(value)
                 for key, value in entries[slot].items()
                 if key not in (SHARD, MASTER)
             }
 
-    def _placed(self, value: Any) -> Any:
+    def _placed(self, value: Any, widen: bool) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self._placed(item, widen) for item in value)
+        if type(value) is dict:
+            return {key: self._placed(item, widen) for key, item in value.items()}
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
-        narrow = self.dtype != self.weights.dtype and value.dtype == self.weights.dtype
-        return value.detach().to(self.site.device, self.dtype if narrow else value.dtype, copy=True)
+        dtype = self.dtype if widen and value.dtype == self.weights.dtype else value.dtype
+        return value.detach().to(self.site.device, dtype, copy=True)
 
     def apply(self, grad: Tensor | None, used: np.ndarray, order: Order) -> None:
         # The optimizer's own step cannot be told to do nothing, so here the host has to know.

@@ -1,6 +1,6 @@
 """This rank's own gradients between two calls of `step()`, and what the user has done to `.grad`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -101,17 +101,22 @@ class LocalGradients:
             self.weight *= any(grad is not None for grad in others)
         self.weight = self.weight or 1.0
 
-    def begin_weighted(self, weight: float, loss_scale: float) -> float:
-        """Make room in the weighted mean for one more loss, and return what to multiply that by."""
+    def begin_weighted(self, weight: float, loss_scale: float) -> tuple[float, Callable[[], None]]:
+        """Make room in the weighted mean for one more loss. Returns its factor, and the way back."""
         self.inspect_outside_backward(uncover=True)
         if not self.ran or self._kept_were_zeroed():
             self.weight, self.by_hand = 0.0, False
-        total = self.weight + weight
+        before, total = (self.weight, self.ran, self.unsent), self.weight + weight
         shrink = self.weight / total if self.weight else 1.0
         self._multiply(list(self.covers), shrink)
         self.scale_kept(loss_scale, shrink)
         self.weight, self.ran, self.unsent = total, True, True
-        return loss_scale * weight / total if weight else 1.0
+
+        def undo() -> None:
+            self._multiply(range(len(self.params)), 1 / shrink)
+            self.weight, self.ran, self.unsent = before
+
+        return (loss_scale * weight / total if weight else 1.0), undo
 
     def end_weighted(self) -> None:
         self.cover()
@@ -179,11 +184,9 @@ class LocalGradients:
             self.covered.append(index)
         self.present[self.covered] = True
 
-    def discard(self, spare: int | None = None) -> None:
-        """Drop the micro-batch, apart from one parameter's gradient that already belongs to the next."""
+    def discard(self) -> None:
         for index in range(len(self.params)):
-            if index != spare:
-                self.take(index)
+            self.take(index)
         self.covered, self.present[:] = [], False
         self.restart()
 

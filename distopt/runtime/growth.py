@@ -18,7 +18,7 @@ def add_group(pipeline: Pipeline, group: dict[str, Any], original: Optimizer | N
     site, inventory = pipeline.site, pipeline.inventory
     pipeline.meet(Op.ADD_GROUP)
     before = copy.copy(inventory)
-    lists = [
+    lists: list[list[Any]] = [
         inventory.groups,
         inventory.owners,
         inventory.notes,

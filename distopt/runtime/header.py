@@ -20,6 +20,8 @@ class Op(IntEnum):
     CHECK = 4
     CONSOLIDATE = 5
     ADD_GROUP = 6
+    SAVE = 7
+    LOAD = 8
 
     @property
     def needs_gradients(self) -> bool:
@@ -35,6 +37,8 @@ _CALLS = {
     Op.CHECK: "check_replicas()",
     Op.CONSOLIDATE: "consolidate_state_dict()",
     Op.ADD_GROUP: "add_param_group()",
+    Op.SAVE: "distopt.save()",
+    Op.LOAD: "distopt.load()",
 }
 
 
@@ -74,7 +78,8 @@ def require_same_call(site: Site, rows: np.ndarray, ddp: bool) -> None:
     if mixed and ddp:
         raise Disagreement(
             f"{site.ranks(np.flatnonzero(rows['op'] != Op.BACKWARD))} skipped a backward that the others ran, "
-            "which DDP's own collectives do not allow. Run forward on every rank and use "
+            "which DDP's own collectives do not allow. "
+            "Run forward on every rank and use "
             "optimizer.backward(loss, weight=0), or pass the plain module to wrap()."
         )
 

@@ -61,8 +61,8 @@ class Hyper:
         previous: "Hyper | None" = None,
     ) -> None:
         pairs = list(zip(groups, rules, strict=True))
-        self.options: list[Options | None] = [rule and rule.options(group) for group, rule in pairs]
-        self.trusts: list[Trust | None] = [rule and rule.trust(group) for group, rule in pairs]
+        self.options: list[Options | None] = [rule.options(group) if rule else None for group, rule in pairs]
+        self.trusts: list[Trust | None] = [rule.trust(group) if rule else None for group, rule in pairs]
         self.states = [rule.state(group) if rule else {} for group, rule in pairs]
         self.copies = [{} if rule else copy_group(group) for group, rule in pairs]
         self._readbacks: dict[str, Readback] = {}

@@ -1,11 +1,12 @@
 """Follows each backward pass from its first gradient to its end, and sees that every gradient is reduced."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distopt._compat.autograd import after_backward
 from distopt.errors import DistoptError
@@ -35,6 +36,7 @@ class Intake:
         self.managed = False
         """That pass was started by `optimizer.backward`."""
         self.syncing = True
+        self._passes = 0
         self.at_end: Callable[[], None] = _nothing
 
     def require_open(self) -> None:
@@ -44,10 +46,49 @@ class Intake:
                 f"optimizer.no_sync(), or {INTO_FORWARD}."
             )
 
+    def too_late(self, groups: Sequence[Mapping[str, Any]]) -> str | None:
+        """What was done between backward and `step()` that the update can no longer take into account."""
+        window, gradients = self.window, self.gradients
+        if window.settled is None:
+            return None
+        if (changed := window.settled[0].changed(groups)) is not None:
+            what, remedy = f"The {changed} was changed", "Change it after step()"
+        elif gradients.by_hand:
+            what, remedy = "A `.grad` was set", "Add the term to the loss"
+            for index in gradients.covers:
+                gradients.take(index)
+            gradients.cover()
+        elif (gradients.cleared & window.contributed).any():
+            what, remedy = "Gradients were cleared", "Leave out a batch with backward(loss, weight=0)"
+        else:
+            return None
+        return f"{what} between backward and step(), but {TOO_LATE}. {remedy}, or {INTO_FORWARD}."
+
+    def run(self, loss: Tensor, weight: float) -> None:
+        """A backward pass with a weight."""
+        self.require_open()
+        if not loss.requires_grad and not weight:
+            return
+        factor, undo = self.gradients.begin_weighted(weight, self.site.chain.loss_scale())
+        self.managed, passes = True, self._passes
+        try:
+            (loss if factor == 1 else loss * factor).backward()
+        except BaseException:
+            if self._passes == passes:
+                undo()
+            elif self.running is not _nothing:
+                # The peers are waiting, and a traceback may keep the pass alive for long.
+                with contextlib.suppress(DistoptError):
+                    self._abandon()
+            raise
+        finally:
+            self.managed = False
+            self.gradients.end_weighted()
+
     def begin(self, first: int) -> None:
         """A backward pass has reached its first parameter."""
         self.site.require_working()
-        self.recover(spare=first)
+        self.recover(first)
         if not self.managed:
             try:
                 self.settle()
@@ -63,6 +104,7 @@ class Intake:
             self.gradients.inspect(uncover=True)
             self.gradients.begin_plain(first)
         self.gradients.ran = self.gradients.unsent = True
+        self._passes += 1
         self.running = after_backward(self._end)
 
     def open_round(self, hooked: bool = False) -> None:
@@ -92,8 +134,9 @@ class Intake:
                 failed, latecomer = current.finish(), current.latecomer()
                 if current.hyper is not None and latecomer is not None:
                     raise DistoptError(
-                        f"{latecomer} got a second gradient in one backward, as a weight in several reentrant "
-                        f"checkpoints does, but {TOO_LATE}. Pass use_reentrant=False, or {INTO_FORWARD}."
+                        f"{latecomer} got a second gradient in one backward, as a weight in several "
+                        f"reentrant checkpoints does, but {TOO_LATE}. "
+                        f"Pass use_reentrant=False, or {INTO_FORWARD}."
                     )
         except Disagreement:
             window.discard_micro_batch()
@@ -116,10 +159,17 @@ class Intake:
         gradients.cover(window.used & window.consumed)
         return gradients.unsent and current.opening.op is Op.BACKWARD
 
-    def recover(self, spare: int | None = None) -> None:
-        """Tidy up after a backward pass that ended in an exception. Its peers are waiting for that."""
+    def recover(self, first: int = -1) -> None:
+        """Tidy up after a backward pass that ended in an exception. The next may have reached `first`."""
         if self.running is _nothing or self.running() is not None:
             return
+        newer = self.gradients.take(first) if first >= 0 else None
+        self._abandon()
+        if newer is not None:
+            self.gradients.inspect(uncover=True)
+            self.gradients.give_back(first, newer)
+
+    def _abandon(self) -> None:
         current, self.round, self.running = self.round, None, _nothing
         self.at_end()
         if current is None:
@@ -130,7 +180,7 @@ class Intake:
             self.site.require_working()
         with torch.no_grad(), contextlib.suppress(Disagreement), self.site.all_or_nothing():
             current.finish(failed=True)
-        self.window.discard_micro_batch(spare)
+        self.window.discard_micro_batch()
 
     def meet(self, op: Op, hyper: Hyper | None = None, buffers: Mapping[str, Any] | None = None) -> Opening:
         """Wait until all ranks are in this call, and until then take part in their reductions."""

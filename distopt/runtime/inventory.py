@@ -150,16 +150,18 @@ class Inventory:
                     "differentiable=True needs a graph through the update, and distopt updates in place, "
                     "across ranks. Use that optimizer without wrap()."
                 )
-            for param in group["params"]:
-                where = f"A parameter of shape {tuple(param.shape)} in group {index}"
+            for position, param in enumerate(group["params"]):
+                where = f"Parameter {position} of group {index}"
                 if id(param) not in in_model:
                     raise StrategyError(
-                        f"{where} does not belong to the model. Pass a module that holds all of the optimizer's "
-                        "parameters, such as an nn.ModuleList, and build the optimizer after replacing any."
+                        f"{where} does not belong to the model. Pass a module that holds all of the "
+                        "optimizer's parameters, such as an nn.ModuleList, and build the optimizer after "
+                        "replacing any."
                     )
                 if id(param) in group_of:
                     raise StrategyError(
-                        f"{where} is also in group {group_of[id(param)]}. List each parameter once, in one optimizer."
+                        f"{where} is also in group {group_of[id(param)]}. "
+                        "List each parameter once, in one optimizer."
                     )
                 group_of[id(param)] = index
         return group_of
@@ -195,7 +197,8 @@ class Inventory:
         problem = f"{name} has sparse gradients, which"
         if rule.name == "adam":
             raise StrategyError(
-                f"{problem} Adam does not take. Give it to Adagrad, SGD or SparseAdam, and pass a list of optimizers."
+                f"{problem} Adam does not take. Give it to Adagrad, SGD or SparseAdam, "
+                "and pass a list of optimizers."
             )
         if trust is not None and not group.get("exclude"):
             raise StrategyError(
@@ -230,14 +233,12 @@ def _require_plain(name: str, param: Tensor, fresh: bool) -> None:
         gc.collect()  # The other optimizer may only be waiting to be collected.
     if fresh and id(param) in WRAPPED:
         problem = "is wrapped already. Pass all its optimizers to one wrap(), as a list, or close() the other"
+    elif nn.parameter.is_lazy(param) or param.is_meta:
+        problem = "has no values yet. Load or initialise it, or run a lazy module once, before wrap()"
     elif type(param).__name__ in ("DTensor", "FlatParameter") or type(param.data) is not Tensor:
         problem = (
             f"is a {type(param).__name__}. distopt needs the whole weights as plain tensors on every rank, "
             "so it does not combine with FSDP or tensor parallelism. Pass the unsharded model"
-        )
-    elif nn.parameter.is_lazy(param) or param.is_meta:
-        problem = (
-            "has no values yet. Load or initialise it, or run one forward for a lazy module, before wrap()"
         )
     elif param.layout != torch.strided or str(param.dtype.to_real()).removeprefix("torch.") not in ITEM_BYTES:
         problem = f"is {param.dtype} and {param.layout}. Use a dense fp16, bf16, fp32 or fp64 parameter"

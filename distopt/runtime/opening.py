@@ -13,7 +13,7 @@ from distopt.runtime.window import Window
 
 
 class Opening:
-    """Posts this rank's header at once. `read` waits for the others', and leaves a disagreement in `error`."""
+    """Posts this rank's header at once. `read` waits for the rest, and leaves a disagreement in `error`."""
 
     def __init__(
         self,
@@ -109,7 +109,9 @@ class Opening:
         speakers = rows["kept"][~rows["bystander"]]
         if self.weight and len(speakers) and (speakers != speakers[0]).any():
             window = self.window
-            named = {f"the gradient of {window.specs[i].name}": "set" for i in np.flatnonzero(self._kept)}
+            named = {
+                f"the gradient of {window.specs[int(i)].name}": "set" for i in np.flatnonzero(self._kept)
+            }
             header.require_equal(site, rows["kept"], named, _CLEAR_ALIKE)
 
     def _drop_cleared(self) -> None:

@@ -16,6 +16,7 @@ from distopt.runtime.bucket import Bucket
 from distopt.runtime.lane import Lane, Ticket
 
 _waits: dict[int, Callable[[], None]] = {}
+_set_class = vars(object)["__class__"].__set__
 
 _FACTS = (
     "shape",
@@ -71,7 +72,14 @@ def _pending_class(base: type) -> type:
 
     # These three look at the class before they touch the data.
     methods = {name: once_settled(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")}
-    members = {"__slots__": (), "__torch_function__": classmethod(dispatch), **methods}
+
+    def settled_class(self: Tensor) -> type:
+        # An `isinstance` that fails asks for this. It is the only trace that torch.jit.script leaves.
+        _await(self)
+        return base
+
+    members = {"__torch_function__": classmethod(dispatch), "__class__": property(settled_class), **methods}
+    members["__slots__"] = ()
     return type(base)(f"Pending{base.__name__}", (base,), members)
 
 
@@ -98,7 +106,7 @@ class PendingWeights:
             wait = partial(self._wait, bucket)
             for param in bucket.params:
                 _waits[id(param)] = wait
-                param.__class__ = _pending_class(type(param))
+                _set_class(param, _pending_class(type(param)))
 
     def _wait(self, bucket: Bucket) -> None:
         if bucket in self._pending:
@@ -113,7 +121,7 @@ class PendingWeights:
     def _release(self, bucket: Bucket) -> None:
         _, classes = self._pending.pop(bucket, (None, []))
         for param, cls in zip(bucket.params, classes, strict=False):
-            param.__class__ = cls
+            _set_class(param, cls)
             del _waits[id(param)]
 
     def wait_for_all(self) -> None:

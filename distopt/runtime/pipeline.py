@@ -3,8 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +12,19 @@ from distopt._compat.tensors import scale_each
 from distopt.errors import DistoptError
 from distopt.plan import Plan
 from distopt.runtime import replica
+from distopt.runtime.apply import apply
 from distopt.runtime.assembly import Assembly
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.feeds import CommHook, DDPFeed, Feed, ModuleFeed
 from distopt.runtime.foreign import ForeignUpdater, Twin
 from distopt.runtime.header import Op
-from distopt.runtime.hyper import Hyper, Order
+from distopt.runtime.hyper import Hyper
 from distopt.runtime.intake import INTO_FORWARD, TOO_LATE, Intake
 from distopt.runtime.inventory import WRAPPED, Inventory
 from distopt.runtime.pending import PendingWeights
 from distopt.runtime.site import Site
 from distopt.runtime.update import Outcome, Update
 from distopt.runtime.window import Window
-from distopt.transport import Pending
 
 
 class Pipeline:
@@ -145,27 +143,9 @@ class Pipeline:
 
     def backward(self, loss: Tensor, weight: float) -> None:
         self.settle()
-        intake, gradients = self.intake, self.window.gradients
         assert self.feed is not None
-        intake.require_open()
-        if not loss.requires_grad and not weight:
-            return
-        before = gradients.weight
-        factor = gradients.begin_weighted(weight, self.site.chain.loss_scale())
-        intake.managed = True
-        try:
-            with contextlib.nullcontext() if weight else self.feed.discarding():
-                (loss if factor == 1 else loss * factor).backward()
-        except BaseException:
-            intake.running = intake.running if intake.round is None else lambda: None
-            with contextlib.suppress(DistoptError):
-                intake.recover()
-            if self.site.failure is None and self.window.settled is None and not before:
-                self.window.discard_micro_batch()
-            raise
-        finally:
-            intake.managed = False
-            gradients.end_weighted()
+        with contextlib.nullcontext() if weight else self.feed.discarding():
+            self.intake.run(loss, weight)
 
     def _inspect(self) -> None:
         self.settle()
@@ -173,7 +153,8 @@ class Pipeline:
         gradients.inspect_outside_backward()
         if gradients.by_hand and self.site.policy.loss_scaled:
             raise DistoptError(
-                "`precision.loss_scale` is on, but a `.grad` was set without it. Call optimizer.backward(loss)."
+                "`precision.loss_scale` is on, but a `.grad` was set without it. "
+                "Call optimizer.backward(loss)."
             )
         if not gradients.ran and not gradients.by_hand:
             self.inventory.require_same_parameters()
@@ -213,7 +194,7 @@ class Pipeline:
             window.end_micro_batch()
             self.outcome = Outcome(None, site.update_count, self.reported_scale())
             return
-        complaint = self._too_late()
+        complaint = self.intake.too_late(self.inventory.groups)
         hyper = window.settled[0] if window.settled else self._prepare()
         opening = self.intake.meet(Op.UPDATE, hyper, self.buffers.describe())
         with site.all_or_nothing():
@@ -221,7 +202,7 @@ class Pipeline:
             if not update.local:
                 # A rank without data may not have run its forward, or may have run it on NaNs.
                 self._sync_buffers(int(np.argmax(opening.rows["weight"] > 0)))
-            tickets = self._apply(update, hyper)
+            tickets = apply(update, hyper)
         clipped, self._clipped, self._max_norm = self._clipped, None, None
         if clipped is not None and not window.consumed.any():
             update.include(clipped)
@@ -234,29 +215,6 @@ class Pipeline:
         self._follow(outcome)
         if complaint is not None:
             raise DistoptError(complaint)
-
-    def _too_late(self) -> str | None:
-        """What was done between backward and `step()` that the update cannot take into account any more."""
-        window, gradients = self.window, self.window.gradients
-        if window.settled is None:
-            return None
-        if (changed := window.settled[0].changed(self.inventory.groups)) is not None:
-            what, remedy = f"The {changed} was changed", "Change it after step()"
-        elif gradients.by_hand:
-            what, remedy = "A `.grad` was set", "Add the term to the loss"
-            for index in gradients.covers:
-                gradients.take(index)
-            gradients.cover()
-        elif (gradients.cleared & window.contributed).any():
-            what, remedy = (
-                "Gradients were cleared",
-                "Leave out a batch with optimizer.backward(loss, weight=0)",
-            )
-        else:
-            return None
-        return (
-            f"{what} between backward and step(), which is too late: {TOO_LATE}. {remedy}, or {INTO_FORWARD}."
-        )
 
     def _decide(self, weight: float) -> Update:
         window, clipped = self.window, self._clipped
@@ -275,50 +233,6 @@ class Pipeline:
         replica.broadcast(
             self.site, list(self.buffers.named().values()), source, self.site.during("the buffers")
         )
-
-    def _apply(self, update: Update, hyper: Hyper) -> list[tuple[Bucket, Any]]:
-        """Update and gather, in the order of the next forward. Returns what is still under way."""
-        site, window = self.site, self.window
-        skip = None if update.offender is None else (update.offender >= 0).float()
-        if skip is not None and site.device.type == "cpu":
-            if skip:
-                return []
-            skip = None
-        updated = window.settled is not None and site.timing == "backward"
-        if not update.weight or (updated and site.policy.gathers_early):
-            return []
-        order, gathers = Order(hyper, update.coefficient, skip), dict[Bucket, Pending]()
-        self._order = order  # Its tensors must outlive the tasks, which may run on another stream.
-
-        def advance(bucket: Bucket, grad: Tensor | None, used: np.ndarray) -> None:
-            if not updated:
-                bucket.update(grad, used, order)
-            gathers[bucket] = bucket.gather(grad, used)
-
-        def land(bucket: Bucket) -> None:
-            gathers.pop(bucket).wait()
-
-        positions = [*reversed(window.schedule), *range(window.shared_buckets, len(self.buckets))]
-        buckets = [self.buckets[position] for position in positions if self.buckets[position].updater]
-        tasks = []
-        for bucket in buckets:
-            used = window.used[bucket.indices]
-            bucket.touch(used)
-            tasks.append(partial(advance, bucket, update.gradient(bucket), used))
-        if site.timing != "forward":
-            for task in tasks:
-                task()
-            for bucket in buckets:
-                land(bucket)
-            return []
-        # Each bucket's weights travel while the next one is updated.
-        tickets = []
-        site.lane.submit(tasks[0])
-        for position, bucket in enumerate(buckets):
-            for task in tasks[position + 1 : position + 2]:
-                site.lane.submit(task)
-            tickets.append((bucket, site.lane.submit(partial(land, bucket))))
-        return tickets
 
     def _follow(self, outcome: Outcome) -> None:
         followers = [stage for stage in self.site.chain.stages if stage.follows_update]

@@ -44,7 +44,7 @@ class Terms:
 
 
 class Reducer(ABC):
-    """`total` is the mean so far. `saved` is what it was at the last `step()`, to which clearing returns it."""
+    """`total` is the mean so far. Clearing returns it to `saved`, its value at the last `step()`."""
 
     def __init__(self, plan: BucketPlan, forms: Sequence[Form], site: Site, label: str) -> None:
         self.plan, self.forms, self.site, self.label = plan, forms, site, label
@@ -122,6 +122,7 @@ class DenseReducer(Reducer):
         self._views, self._runs = Recent(), Recent()
         self._shown: list[Tensor | None] = []
         self._templates: list[Tensor] = []
+        self._holders = 0
         self._complex = any(form.complex for form in forms)
         site.scratch.reserve("wire", self.wire, plan.size)
         site.scratch.reserve("sum", self.dtype, self.length)
@@ -178,7 +179,7 @@ class DenseReducer(Reducer):
         return self._buffers[-1]
 
     def _kept_buffer(self, grads: Sequence[Tensor | None]) -> Tensor:
-        """The memory behind `.grad`. It is new if the user still holds an earlier gradient that lives there."""
+        """The memory behind `.grad`. It is new if the user still holds an earlier gradient in it."""
         if self._templates:
             self._shown = [
                 grad

@@ -20,7 +20,7 @@ _MESSAGE_BYTES = 32 << 20
 def fingerprint(tensor: Tensor) -> bytes:
     """Stands for a tensor's bits."""
     dense = tensor.detach().to_dense().resolve_conj().to("cpu").contiguous()
-    data = dense.view(-1).view(torch.uint8).numpy() if dense.numel() else b""
+    data = dense.view(-1).view(torch.uint8).numpy().data if dense.numel() else b""
     return hashlib.blake2b(data, digest_size=8).digest()
 
 
@@ -106,6 +106,7 @@ def compare_weights(site: Site, named: dict[str, Tensor]) -> DistoptError | None
     name = next(name for name in prints if any(other[name] != everyone[0][name] for other in everyone))
     odd = [rank for rank, other in enumerate(everyone) if other[name] != everyone[0][name]]
     return DistoptError(
-        f"The replicas differ: {name} on {site.ranks(odd)} is not that on {site.ranks([0])}. Change weights and "
-        "`.grad` alike on all ranks. Under `local_sgd`, compare after an averaging or after flush()."
+        f"The replicas differ: {name} on {site.ranks(odd)} is not that on {site.ranks([0])}. "
+        "Change weights and `.grad` alike on all ranks. "
+        "Under `local_sgd`, compare after an averaging or after flush()."
     )

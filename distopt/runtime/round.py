@@ -97,8 +97,9 @@ class Round:
             if self._grads[index] is None and (grad := gradients.take(index)) is not None:
                 if self.averaged and not bucket.plan.local:
                     raise DistoptError(
-                        f"DDP does not pass the gradient of {self.window.specs[index].name} to the comm hook, "
-                        "because it was frozen when DDP was built. Build DDP again, or drop `comm_hook`."
+                        f"DDP does not pass the gradient of {self.window.specs[index].name} to the "
+                        "comm hook, because it was frozen when DDP was built. "
+                        "Build DDP again, or drop `comm_hook`."
                     )
                 self._grads[index], self._had[index] = grad, True
         self._had[indices] = (self._had[indices] | gradients.zeroed[indices]) & bool(gradients.weight)

@@ -113,7 +113,7 @@ class RowReducer(Reducer):
             squares[int(positions[0])] += values.to(squares.dtype).square().sum()
 
 
-def _sparse(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+def _sparse(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True, check_invariants=False)
 
 
@@ -131,7 +131,8 @@ class RowUpdater(FlatUpdater):
         for name in ("weight_decay", "momentum"):
             if not is_zero(getattr(options, name, 0.0)):
                 raise DistoptError(
-                    f"{spec.name} has sparse gradients, and its {name} is no longer 0. Keep it at 0 for that group."
+                    f"{spec.name} has sparse gradients, and its {name} is no longer 0. "
+                    "Keep it at 0 for that group."
                 )
         self._prepare(used, order)
         width = spec.shape[1]

@@ -79,6 +79,7 @@ class Machine:
 
     @classmethod
     def here(cls, device: torch.device) -> "Machine":
+        processor: Any
         if device.type == "cpu":
             processor = (platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
         else:

@@ -1,4 +1,4 @@
-"""The verdict on a reduced gradient: its norm, the clip coefficient, and whether to skip. It stays on the device."""
+"""The verdict on a reduced gradient: norm, clip coefficient, whether to skip. It stays on the device."""
 
 from functools import cached_property
 
@@ -19,7 +19,7 @@ class Update:
         self.norm: Tensor | None = None
         self.coefficient: Tensor | None = None
         self.offender: Tensor | None = None
-        """The position, among the shared parameters, of the first non-finite gradient; -1 if there is none."""
+        """The first non-finite gradient's position among the shared parameters, or -1."""
 
     def reuse(self, earlier: "Update") -> None:
         """Take over the norms of an earlier look at this update, unless the gradient has changed since."""
@@ -37,7 +37,7 @@ class Update:
 
     @cached_property
     def _squares(self) -> Tensor:
-        """The squared norm of each shared parameter's gradient, and then one for all ranks' own parameters."""
+        """The squared norm of each shared parameter's gradient, then one for all the ranks' own."""
         window, site = self.window, self.site
         squares = torch.zeros(len(window.shared) + 1, dtype=widest_float(site.device), device=site.device)
         positions = np.where(window.own, len(window.shared), np.cumsum(~window.own) - 1)

@@ -42,7 +42,7 @@ class Updater(ABC):
             self.revision += 1
 
     def reseed_masters(self) -> None:
-        """Follow the weights wherever something other than an update has changed them. Kernels do it inline."""
+        """Follow the weights wherever something else has changed them. Kernels do this inline."""
         if self.masters is not None:
             weights = self.weights[self.start : self.stop]
             torch.where(self.masters.to(weights.dtype) == weights, self.masters, weights, out=self.masters)

@@ -32,7 +32,8 @@ class FlatWeights:
             was, now = ((tuple(t.shape), t.dtype, t.device) for t in (home, param))
             if was != now:
                 raise DistoptError(
-                    f"{name} was {was} at wrap() and is now {now}. Move, cast and resize the model before wrap()."
+                    f"{name} was {was} at wrap() and is now {now}. "
+                    "Move, cast and resize the model before wrap()."
                 )
             if param.data_ptr() != home.data_ptr():
                 param.data = home.copy_(param.data)

@@ -13,7 +13,7 @@ from distopt.runtime.site import Site
 
 
 class Window:
-    """The micro-batches of one update; without `accumulate`, there is one. Masks have a flag per parameter."""
+    """The micro-batches of one update; without `accumulate`, one. A mask has a flag per parameter."""
 
     def __init__(
         self, site: Site, params: Sequence[Tensor], specs: Sequence[ParamSpec], buckets: Sequence[Bucket]
@@ -122,9 +122,9 @@ class Window:
         self.contributed &= ~mask
         self.unsent |= mask & self.folded
 
-    def discard_micro_batch(self, spare: int | None = None) -> None:
+    def discard_micro_batch(self) -> None:
         self.drop(~self._mask())
-        self.gradients.discard(spare)
+        self.gradients.discard()
 
     def kept_mask(self) -> np.ndarray:
         """The optimizer's parameters that have a kept `.grad` now."""

@@ -86,7 +86,7 @@ def _timeout(source: Source, team: Team) -> float:
         place = Place(team.ranks[team.index], 0, 0)
         return resolve(Strategy(source), [place], team.world_size).settings[0].timeout_s
     except Exception:
-        return Settings().timeout_s
+        return Settings.model_fields["timeout_s"].default
 
 
 def _agree(

@@ -1,4 +1,4 @@
-"""Small messages between hosts, on a Gloo group of their own, so that reading one never waits for a device."""
+"""Small messages between hosts, on a Gloo group of their own: reading one never waits for a device."""
 
 import pickle
 from collections.abc import Callable

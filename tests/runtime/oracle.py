@@ -1,7 +1,10 @@
 """Small models, their data, and one plain process to compare with. Nothing here uses distopt's arithmetic."""
 
+import contextlib
 import copy
+from collections import Counter
 from fnmatch import fnmatchcase
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distopt
+from distopt.transport import Group
 from tests.ranks import rank, world
 
 OPTIMIZERS = {
@@ -104,6 +108,18 @@ class Layerwise:
         return w - lr * ratio * u
 
 
+class Both(list):
+    """A list of optimizers that one process steps in turn."""
+
+    def step(self):
+        for optimizer in self:
+            optimizer.step()
+
+    def zero_grad(self):
+        for optimizer in self:
+            optimizer.zero_grad()
+
+
 class Pair:
     """A wrapped model, beside a copy that one process trains on all ranks' data."""
 
@@ -165,6 +181,19 @@ def bits(model):
         for p in model.parameters()
         if p.numel()
     )
+
+
+@contextlib.contextmanager
+def count_sent_bytes():
+    """What this rank sends point to point, as headers ("control") and as tensors ("data")."""
+    sent, send = Counter(), Group.send
+
+    def counting(self, tensor, *args):
+        sent["control" if tensor.dtype == torch.uint8 else "data"] += tensor.nbytes
+        return send(self, tensor, *args)
+
+    with mock.patch.object(Group, "send", counting):
+        yield sent
 
 
 def everyones(value, group=None):

@@ -6,14 +6,24 @@ from torch import nn
 
 import distopt
 from tests.ranks import on_ranks, rank
-from tests.runtime.oracle import MODES, OPTIMIZERS, Pair, assert_same_weights, batch, bits, build, loss_of
+from tests.runtime.oracle import (
+    MODES,
+    OPTIMIZERS,
+    Both,
+    Pair,
+    assert_same_weights,
+    batch,
+    bits,
+    build,
+    loss_of,
+)
 from tests.timm_oracle import timm_optimizer
 
 modes = pytest.mark.parametrize("mode", MODES)
 
 
 class Quirky(torch.optim.SGD):
-    """A subclass with a counter of its own, one in its groups, a table by parameter, and a norm per tensor."""
+    """A subclass with counters in itself and in its groups, a table by parameter, and a norm per tensor."""
 
     def __init__(self, params):
         super().__init__(params, lr=0.1)
@@ -86,16 +96,6 @@ def test_distopts_own_classes(name, mode):
     pair = Pair(strategy, lambda params: getattr(distopt.optim, name)(params, lr=0.01, weight_decay=0.01))
     pair.train()
     assert "does not know" not in str(pair.optimizer.plan)
-
-
-class Both(list):
-    def step(self):
-        for optimizer in self:
-            optimizer.step()
-
-    def zero_grad(self):
-        for optimizer in self:
-            optimizer.zero_grad()
 
 
 def muon_with_adamw(params):

@@ -1,4 +1,4 @@
-"""What ordinary training loops do to an optimizer: groups, schedulers, closures, no_sync, unusual parameters."""
+"""What ordinary training loops do: groups, schedulers, closures, no_sync, unusual parameters."""
 
 import copy
 import io

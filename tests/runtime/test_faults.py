@@ -1,0 +1,181 @@
+"""Dead and stalled ranks, exceptions in the user's code, and cleaning up."""
+
+import gc
+import os
+import signal
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import distopt
+from distopt.runtime.bucket import Bucket
+from tests.ranks import on_ranks, rank, run, world
+from tests.runtime.oracle import MODES, Pair, everyones, loss_of
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def explode(_):
+    raise MemoryError("out of memory")
+
+
+def require_dead(optimizer):
+    for call in (optimizer.step, optimizer.state_dict, optimizer.zero_grad):
+        with pytest.raises(distopt.DistoptError, match="cannot be used or saved"):
+            call()
+    optimizer.close()
+
+
+@pytest.mark.parametrize(
+    ("mode", "transport", "when"),
+    [
+        ("plain", "p2p", "between steps"),
+        ("stage1", "collective", "in the update"),
+        ("stage2", "collective", "in backward"),
+        ("overlap", "p2p", "in backward"),
+        ("forward", "p2p", "in the update"),
+    ],
+)
+def test_when_a_rank_dies_the_others_raise_without_waiting_for_the_timeout(mode, transport, when):
+    def body():
+        # Longer than the pool waits, so that only a broken connection can end this test.
+        pair = Pair(MODES[mode] | {"transport": transport, "timeout_s": 3600})
+        pair.train(1)
+        if rank() == 2 and when == "between steps":
+            die()
+        elif rank() == 2 and when == "in backward":
+            pair.module.first.weight.register_hook(die)
+        elif rank() == 2:
+            Bucket.update = die
+        with pytest.raises(distopt.CommunicationError, match=r"waited for .* in step \d, but the connection"):
+            for step in range(2):
+                loss_of(pair.model, step).backward()
+                pair.optimizer.step()
+                pair.optimizer.zero_grad()
+        require_dead(pair.optimizer)
+
+    run(3, body, may_die=[2])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["stage2", "overlap"])
+def test_a_stalled_rank_is_named_with_the_step_and_the_bucket(mode):
+    dist.barrier()
+    pair = Pair(MODES[mode] | {"timeout_s": 4})
+    pair.train(1)
+    if rank() == 1:
+        # It stalls until rank 0 has given up.
+        pair.module.first.bias.register_hook(lambda _: dist.barrier())
+    expected = (
+        r"bucket of extra\.bias in step 2, but rank 1 did not answer within 4 s" if rank() == 0 else "broke"
+    )
+    with pytest.raises(distopt.DistoptError, match=expected):
+        loss_of(pair.model, 0).backward()
+    if rank() == 0:
+        dist.barrier()
+    require_dead(pair.optimizer)
+
+
+@on_ranks(1, 3)
+@pytest.mark.parametrize("mode", ["plain", "stage2", "forward"])
+@pytest.mark.parametrize("tidy", ["zero_grad", "model.zero_grad", "optimizer.backward"])
+@pytest.mark.parametrize("accumulate", [False, {"steps": 2}], ids=str)
+def test_an_exception_in_backward_leaves_the_optimizer_usable(accumulate, tidy, mode):
+    pair = Pair(MODES[mode] | {"accumulate": accumulate})
+    keys = range(2 if accumulate else 1)
+    for key in keys:
+        if key == keys[-1]:
+            culprit = rank() == world() - 1
+            handle = pair.module.first.bias.register_hook(explode if culprit else lambda _: None)
+            with (
+                pytest.raises(MemoryError)
+                if culprit
+                else pytest.raises(distopt.DistoptError, match="is usable")
+            ):
+                loss = loss_of(pair.model, 99)
+                pair.optimizer.backward(loss, 50) if tidy == "optimizer.backward" else loss.backward()
+            handle.remove()
+            if tidy != "optimizer.backward":
+                (pair.optimizer if tidy == "zero_grad" else pair.model).zero_grad()
+        loss_of(pair.model, key, rank()).backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+    pair.follow(loss_of(pair.reference, key, other) for key in keys for other in range(world()))
+    pair.check()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", MODES)
+def test_an_exception_before_the_first_gradient_is_a_skipped_batch(mode):
+    pair = Pair(MODES[mode])
+    loss = loss_of(pair.model, rank())
+    if rank() == 1:
+        loss.register_hook(explode)
+    with pytest.raises(MemoryError) if rank() else torch.enable_grad():
+        pair.optimizer.backward(loss, 3)
+    pair.optimizer.step()
+    pair.follow([loss_of(pair.reference, 0)])
+    pair.check()
+
+
+@on_ranks(2)
+def test_with_overlap_it_says_that_the_optimizer_is_lost():
+    pair = Pair(MODES["overlap"] | {"timeout_s": 3600})
+    if rank() == 1:
+        pair.module.first.bias.register_hook(explode)
+    with pytest.raises(MemoryError if rank() else distopt.CommunicationError):
+        loss_of(pair.model, 0).backward()
+    require_dead(pair.optimizer)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["stage1", "overlap", "forward"])
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_a_half_applied_step_cannot_be_saved_on_any_rank(mode, error):
+    pair = Pair(MODES[mode] | {"timeout_s": 3600})
+    update = Bucket.update
+
+    def failing(self, *args):
+        if rank() == 1 and self.specs[0].name.startswith("second"):
+            raise error("half-way")
+        update(self, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Bucket, "update", failing)
+        with pytest.raises((error, distopt.DistoptError), match="half-way" if rank() else "broke"):
+            loss_of(pair.model, 0).backward()
+            pair.optimizer.step()
+            pair.optimizer.synchronize()
+    require_dead(pair.optimizer)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["stage1", "overlap", "forward"])
+@pytest.mark.parametrize("how", ["close", "del"])
+def test_closing_frees_state_thread_and_sockets(mode, how):
+    def resources():
+        gc.collect()
+        everyones(0)
+        return threading.active_count(), len(os.listdir("/dev/fd"))
+
+    Pair(MODES[mode]).train(1)
+    before = resources()
+    pair = Pair(MODES[mode], "adam")
+    pair.train(2)
+    state = weakref.ref(pair.optimizer.state[pair.module.second.weight]["exp_avg"].untyped_storage())
+    if how == "close":
+        pair.optimizer.close()
+    else:
+        del pair.optimizer
+    deadline = time.monotonic() + 20
+    while not all(everyones(resources() <= before)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert resources() <= before and state() is None
+    loss_of(pair.model, rank()).backward()
+    assert type(pair.module.head.bias.grad) is torch.Tensor
