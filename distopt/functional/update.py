@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import MutableMapping
 from contextlib import suppress
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -94,7 +94,7 @@ class Update:
             self._apply(params, grads, states, scalars)
 
     def _apply(self, params: list[Tensor], grads: list[Tensor], states: States, scalars: list[Any]) -> None:
-        entries = [states[param] for param in params]
+        entries = _entries(states, params)
         whole = Batch(
             params,
             grads,
@@ -162,6 +162,13 @@ class Update:
         elif name == "auto" and self.group.get("fused"):
             name = "native" if "native" in available(device, dtype) else "fused"
         return select(name, device, dtype)
+
+
+def _entries(states: States, params: list[Tensor]) -> list[Entry]:
+    # Hashing a tensor runs Python code. A group that holds all the state, in order, can do without.
+    if not torch.compiler.is_compiling() and len(states) == len(params) and all(map(is_, states, params)):
+        return list(states.values())
+    return [states[param] for param in params]
 
 
 def _seem_alike(grads: list[Tensor]) -> bool:

@@ -99,6 +99,9 @@ class NativeKernel(Kernel):
         )
         state = [batch.state[name] for name in names] + [None] * (3 - len(names))
         columns = (batch.params, batch.masters, batch.grads, *state, batch.steps)
+        if passes != _MEASURE:
+            # So that autograd notices, as with any in-place operator. Now, the tensors are still in cache.
+            increment_version(batch.params)
 
         if not _native.run(*how, columns, squares, **numbers):
             batch.cache.clear()
@@ -110,8 +113,6 @@ class NativeKernel(Kernel):
             if not _native.run(*how, packed, squares, **numbers):
                 return False
             _unpack(packed, columns)
-        if passes != _MEASURE:
-            increment_version(batch.params)  # So that autograd notices, as after any in-place operator.
         return True
 
 

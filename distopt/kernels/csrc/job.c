@@ -15,6 +15,9 @@ enum {
     PIECE = 1 << 15,
     /* The second pass follows the first after this many elements, while they are still in the cache. */
     ROUND = 1 << 18,
+    /* Prefetching runs this many elements ahead, or, in a short tensor, in the next one. */
+    AHEAD = 256,
+    SHORT = 1024,
 };
 
 typedef struct {
@@ -52,10 +55,11 @@ static double trust_ratio(const Job *job, const double squares[2]) {
     return ratio > 1 ? 1 : ratio;
 }
 
-static Factors factors(const Job *job, enum Pass pass, int64_t row) {
+/* The factors at step t, for a trust ratio of 1. */
+static Factors factors(const Job *job, int layerwise, double t) {
     const Options *o = &job->options;
-    double t = *job->rows[row].step, ratio = pass == ADAPT ? trust_ratio(job, job->squares[row]) : 1;
     Factors f = {.rule = job->rule, .format = job->format, .shrink = 1, .decay = o->weight_decay, .eps = o->eps};
+    f.lr = o->lr;
 
     /* Multiplying is faster, and gives the same bits where the scale is a power of two. */
     int exponent;
@@ -68,30 +72,38 @@ static Factors factors(const Job *job, enum Pass pass, int64_t row) {
         f.keep2 = o->beta2, f.take2 = 1 - o->beta2;
         f.debias1 = o->bias_correction ? 1 / (1 - power(o->beta1, t)) : 1;
         f.root_debias2 = o->bias_correction ? sqrt(1 / (1 - power(o->beta2, t))) : 1;
-        if (o->decoupled && pass == UPDATE) f.shrink = 1 - o->lr * o->weight_decay, f.decay = 0;
-        f.lr = o->lr * ratio;
+        if (o->decoupled && !layerwise) f.shrink = 1 - o->lr * o->weight_decay, f.decay = 0;
     } else if (job->rule == ADAGRAD) {
-        double lr = t <= o->warmup_num_iters ? o->lr * o->warmup_lr_multiplier : o->lr;
-        f.lr = lr / (1 + (t - 1) * o->lr_decay) * ratio;
+        if (t <= o->warmup_num_iters) f.lr *= o->warmup_lr_multiplier;
+        f.lr /= 1 + (t - 1) * o->lr_decay;
     } else {
-        int lr_inside = pass == ADAPT && o->lr_in_momentum;
         f.keep1 = o->momentum, f.take1 = t == 1 || o->momentum == 0 ? 1 : 1 - o->dampening;
         f.nesterov = o->nesterov;
-        f.ratio = lr_inside ? o->lr * ratio : ratio;
-        f.lr = lr_inside ? 1 : o->lr;
+        f.ratio = 1;
+        if (layerwise && o->lr_in_momentum) f.ratio = o->lr, f.lr = 1;
     }
     f.decays = f.decay != 0;
     return f;
 }
 
-static void run_piece(const Job *job, enum Pass pass, Piece *piece) {
+/* The hardware's own prefetching stops at every page, and cannot foresee the jump to the next tensor. */
+static Span span_of(const Job *job, const Piece *piece, const Piece *next) {
     Span span = job->rows[piece->row].span;
+    const Span *jump = next && span.size <= SHORT ? &job->rows[next->row].span : NULL;
     span.size = span.size - piece->offset < PIECE ? span.size - piece->offset : PIECE;
-    for (int c = 0; c < COLUMNS; c++)
-        if (span.column[c]) span.column[c] += piece->offset * element_bytes(job->format, c);
-    Factors f = factors(job, pass, piece->row);
+    for (int c = 0; c < COLUMNS; c++) {
+        if (!span.column[c]) continue;
+        int bytes = element_bytes(job->format, c);
+        span.column[c] += piece->offset * bytes;
+        span.ahead[c] = jump ? (uintptr_t)jump->column[c] : (uintptr_t)span.column[c] + AHEAD * bytes;
+    }
+    return span;
+}
+
+static void adapt(const Job *job, Factors f, const Span *span, const double squares[2]) {
     double unused[2];
-    job->run_span(pass, &f, &span, pass == MEASURE ? piece->squares : unused);
+    *(job->rule == SGD ? &f.ratio : &f.lr) *= trust_ratio(job, squares);
+    job->run_span(ADAPT, &f, span, unused);
 }
 
 /* A task is the pieces that start within one stretch of PIECE elements, so small tensors go in bulk. */
@@ -108,14 +120,18 @@ static int64_t first_piece(const Work *work, int64_t task) {
 static void take_tasks(void *argument) {
     Work *work = argument;
     const Job *job = work->job;
+    Factors f = {0};
+    float t = NAN; /* neighbours mostly share their step, and with it the factors */
     for (int64_t task; (task = atomic_fetch_add(&work->taken, 1)) < work->tasks;) {
         if (work->pass == ADAPT) task = work->tasks - 1 - task; /* what the cache holds comes first */
         for (int64_t i = first_piece(work, task), stop = first_piece(work, task + 1); i < stop; i++) {
             Piece *piece = &work->pieces[i];
-            run_piece(job, work->pass, piece);
-            if (!work->both || job->rows[piece->row].span.size > PIECE) continue;
-            memcpy(job->squares[piece->row], piece->squares, sizeof piece->squares);
-            run_piece(job, ADAPT, piece);
+            const Row *row = &job->rows[piece->row];
+            if (*row->step != t) t = *row->step, f = factors(job, work->pass != UPDATE, t);
+            Span span = span_of(job, piece, i + 1 < stop ? piece + 1 : NULL);
+            if (work->pass == ADAPT) adapt(job, f, &span, job->squares[piece->row]);
+            else job->run_span(work->pass, &f, &span, piece->squares);
+            if (work->both && row->span.size <= PIECE) adapt(job, f, &span, piece->squares);
         }
     }
 }

@@ -10,9 +10,8 @@ typedef struct {
     Doubles part[SUMS / DOUBLES];
 } Sums;
 
-/* The hardware's own prefetching stops at every page. */
-INLINE void prefetch(const char *column, int64_t i, enum Format format) {
-    __builtin_prefetch((const void *)((uintptr_t)column + (i + 256) * element_bytes(format, PARAM)));
+INLINE void prefetch(uintptr_t ahead, int64_t i, enum Format format) {
+    __builtin_prefetch((const void *)(ahead + i * element_bytes(format, PARAM)));
 }
 
 INLINE Floats load_f32(const char *from, int64_t i, enum Format format) {

@@ -25,11 +25,11 @@ INLINE void TYPED(loop)(enum Format outer, enum Format inner, enum Rule rule, en
     Sums w_sums = {0}, d_sums = {0};
 
     for (int64_t block = 0; block < size; block += BLOCK) {
-        prefetch(params, block, outer);
-        if (outer != inner) prefetch(masters, block, inner);
-        if (rule != ADAM || pass != ADAPT) prefetch(grads, block, inner);
-        if (rule != SGD || (first && pass != MEASURE)) prefetch(first, block, inner);
-        if (rule == ADAM) prefetch(second, block, inner);
+        prefetch(span->ahead[PARAM], block, outer);
+        if (outer != inner) prefetch(span->ahead[MASTER], block, inner);
+        if (rule != ADAM || pass != ADAPT) prefetch(span->ahead[GRAD], block, inner);
+        if (rule != SGD || (first && pass != MEASURE)) prefetch(span->ahead[FIRST], block, inner);
+        if (rule == ADAM) prefetch(span->ahead[SECOND], block, inner);
 #pragma GCC unroll 8
         for (int lane = 0; lane < BLOCK; lane += LANES) {
             const int64_t i = block + lane;

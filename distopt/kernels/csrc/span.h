@@ -18,6 +18,7 @@ enum Column { PARAM, MASTER, GRAD, FIRST, SECOND, LARGEST, COLUMNS };
 typedef struct {
     char *column[COLUMNS]; /* NULL where unused */
     int64_t size;
+    uintptr_t ahead[COLUMNS]; /* memory that is needed next, to prefetch in step with the work */
 } Span;
 
 /* The options, step count and trust ratio of one tensor, reduced to what the loops multiply by. */

@@ -116,7 +116,7 @@ static void prefetch_row(const Reader *reader, PyObject *columns[COLUMNS + 1], P
         if (!is_known(reader, tensor)) continue;
         uintptr_t inside;
         memcpy(&inside, tensor + 1, sizeof inside);
-        for (int offset = -128; offset < 192; offset += 64) __builtin_prefetch((void *)(inside + offset));
+        for (int offset = 0; offset < 192; offset += 64) __builtin_prefetch((void *)(inside + offset));
     }
 }
 
@@ -142,7 +142,7 @@ int distopt_read_rows(Torch torch, PyObject *columns[COLUMNS + 1], Job *job) {
         if (!read_view(&reader, PyList_GetItem(columns[COLUMNS], i), &other)) return 0;
         if (other.format != F32 || other.ndim) return 0;
         row->step = (float *)other.data;
-        if (i + 4 < job->count) prefetch_row(&reader, columns, i + 4);
+        if (i + 2 < job->count) prefetch_row(&reader, columns, i + 2);
     }
     job->format = !mastered ? outer : outer == BF16 ? BF16_MASTERED : F16_MASTERED;
     return 1;

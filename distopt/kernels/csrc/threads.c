@@ -52,8 +52,8 @@ void distopt_parallel(void (*work)(void *), void *argument, int threads, int ope
     /* The work is taken from a queue, so a thread that fails to start only costs time. */
     pthread_t others[MOST_THREADS];
     int started = 0;
-    while (started < threads - 1 && started < MOST_THREADS && !pthread_create(&others[started], NULL, run_thread, &call))
-        started++;
+    for (; started < threads - 1 && started < MOST_THREADS; started++)
+        if (pthread_create(&others[started], NULL, run_thread, &call)) break;
     work(argument);
     while (started) pthread_join(others[--started], NULL);
 }
