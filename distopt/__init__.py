@@ -7,6 +7,7 @@ from distopt.errors import CheckpointError, CommunicationError, DistoptError, St
 
 if TYPE_CHECKING:
     from distopt import functional, optim
+    from distopt.checkpoint import latest, load, save
     from distopt.kernels import FusedAdamBuilder
     from distopt.kernels.deepspeed import multi_tensor_adam
     from distopt.meta.custom import register_stage
@@ -23,9 +24,12 @@ __all__ = [
     "Strategy",
     "StrategyError",
     "functional",
+    "latest",
+    "load",
     "multi_tensor_adam",
     "optim",
     "register_stage",
+    "save",
     "wrap",
 ]
 
@@ -34,8 +38,11 @@ _HOMES = {
     "DistributedOptimizer": "distopt.runtime.optimizer",
     "FusedAdamBuilder": "distopt.kernels",
     "Strategy": "distopt.strategy",
+    "latest": "distopt.checkpoint",
+    "load": "distopt.checkpoint",
     "multi_tensor_adam": "distopt.kernels.deepspeed",
     "register_stage": "distopt.meta.custom",
+    "save": "distopt.checkpoint",
     "wrap": "distopt.runtime.wrap",
 }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from distopt.cli.checkpoint import checkpoint
 from distopt.cli.demo import demo
 from distopt.cli.doctor import doctor
 from distopt.cli.explain import explain
@@ -19,7 +20,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[demo, doctor, explain], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[checkpoint, demo, doctor, explain],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="distopt")
 def main() -> None:

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt._compat import distributed as compat
+from distopt._compat.checkpoint import called_by_dcp
 from distopt.errors import CheckpointError, DistoptError
 from distopt.plan import Plan
-from distopt.runtime import state
+from distopt.runtime import exports, state
 from distopt.runtime.foreign import REPLACED
 from distopt.runtime.growth import add_group
 from distopt.runtime.pipeline import Pipeline
@@ -49,7 +50,7 @@ def _number(name: str, value: Any, finite: bool = True) -> float:
 
 
 class DistributedOptimizer(Optimizer):
-    """What `distopt.wrap` returns. Methods marked collective must be called on every rank, in the same order."""
+    """What `distopt.wrap` returns. Call the methods marked collective on every rank, in the same order."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__([{"params": []}], {})
@@ -61,11 +62,14 @@ class DistributedOptimizer(Optimizer):
             key: value for key, value in first.defaults.items() if all(key in o.defaults for o in others)
         }
         self.defaults = common if others else first.defaults
-        self.register_state_dict_post_hook(DistributedOptimizer._export)
+        self.register_state_dict_post_hook(DistributedOptimizer._export)  # type: ignore[arg-type]
         for original in originals:
             compat.move_hooks(original, self)
             _retire(original)
-        self._close = weakref.finalize(self, pipeline.close)
+        self._closing = ExitStack()
+        """What else ends with the optimizer, and before its pipeline: a save in the background."""
+        self._closing.callback(pipeline.close)
+        self._close = weakref.finalize(self, self._closing.close)
 
     @property
     def plan(self) -> Plan:
@@ -85,8 +89,8 @@ class DistributedOptimizer(Optimizer):
         if hasattr(self, "_pipeline"):
             self._pipeline.inventory.groups = groups
 
-    @property
-    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def state(self) -> dict[Tensor, Any]:
         """This rank's state, by parameter. Its tensors are live, and can be edited in place."""
         pipeline = self._pipeline
         pipeline.synchronize()
@@ -152,7 +156,7 @@ class DistributedOptimizer(Optimizer):
     def clip_grad_norm_(self, max_norm: float | Tensor) -> Tensor:
         """Collective. Clip the coming update's gradient by its global L2 norm, and return that norm.
 
-        Inside an accumulation window there is no norm yet: the limit holds for the window, and this returns NaN.
+        Inside an accumulation window there is no norm yet: the limit holds for the window, and this is NaN.
         """
         return self._pipeline.clip(_number("max_norm", max_norm, finite=False))
 
@@ -165,7 +169,7 @@ class DistributedOptimizer(Optimizer):
         self._pipeline.check_replicas()
 
     def add_param_group(self, param_group: dict[str, Any], optimizer: Optimizer | None = None) -> None:
-        """Collective, and only between updates. If a list was wrapped, `optimizer` says which takes the group."""
+        """Collective, between updates. If a list was wrapped, `optimizer` says which takes the group."""
         if hasattr(self, "_pipeline"):
             add_group(self._pipeline, param_group, optimizer)
             self._whole = None
@@ -181,20 +185,22 @@ class DistributedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's state; never communicates. If that is a shard, a plain optimizer refuses to load it."""
         self._pipeline.settle()
-        if self._pipeline.window.settled is not None:
-            raise CheckpointError(
-                "The update has begun during backward. Call step() before saving the state."
-            )
+        state.require_closed_window(self._pipeline, "saving the state")
         return super().state_dict()
 
     def _export(self, packed: dict[str, Any]) -> dict[str, Any]:
-        entries, exported = self._whole or self.state, {}
-        for group, keys, rule in zip(
-            self.param_groups, packed["param_groups"], self._pipeline.inventory.rules, strict=True
-        ):
+        pipeline, groups = self._pipeline, packed["param_groups"]
+        partial = any(bucket.updater and bucket.updater.partial for bucket in pipeline.buckets)
+        portable = called_by_dcp() or (partial and self._whole is None)
+        entries = exports.portable(pipeline) if portable else self._whole or self.state
+        exported = {}
+        for group, keys, rule in zip(self.param_groups, groups, pipeline.inventory.rules, strict=True):
             for param, key in zip(group["params"], keys["params"], strict=True):
-                exported[key] = state.export(entries[param], param, group, rule)
-        return {**packed, "state": exported, state.PROGRESS: state.progress(self._pipeline)}
+                entry = entries.get(param, {})
+                exported[key] = entry if portable else exports.whole(entry, param, group, rule)
+        if portable and exports.needs_progress(pipeline):
+            groups[0][state.PROGRESS] = state.progress(pipeline)
+        return {**packed, "state": exported, state.PROGRESS: state.progress(pipeline)}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -208,7 +214,7 @@ class DistributedOptimizer(Optimizer):
             hook(self)
 
     def close(self) -> None:
-        """Finish pending work, remove the hooks and free the buffers and the state. The model stays usable."""
+        """Finish pending work, remove the hooks, and free buffers and state. The model stays usable."""
         self._shown, self._whole = (None, {}), None
         self._close()
 

@@ -1,14 +1,24 @@
-"""The mark that tells one rank's part of a parameter's state from the whole."""
+"""One rank's part of a parameter's state: told from the whole, and described to torch's checkpoints."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
 
+from distopt._compat import autograd
+from distopt._compat.checkpoint import COPIES, tensor_without_storage
 from distopt.errors import CheckpointError
+from distopt.runtime.site import Site
 
 SHARD = "shard"
 MASTER = "master_weight"
+PACKED = "packed"
+"""The key of a portable entry that holds all of an unknown optimizer's own state."""
+_aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -20,12 +30,148 @@ class Extent:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+
+def rank_key(site: Site) -> str:
+    """The key of a portable entry under which a rank keeps state that is its own."""
+    return f"rank{site.control.group.ranks[site.rank]}"
+
+
+def _refuse() -> NoReturn:
+    raise CheckpointError(
+        "This state dict is one rank's shard, and a plain optimizer needs the whole. Call "
+        "optimizer.consolidate_state_dict() on every rank, and then optimizer.state_dict() on the first."
+    )
+
+
+def alone(tensor: Tensor) -> Tensor:
+    """The same memory as a dense view, but to `torch.save` a tensor by itself."""
+    if not tensor.numel():
+        return tensor.new_empty(tensor.shape)
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    storage = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor, by the index of its first element."""
+
+    offsets: tuple[int, ...]
+    values: Tensor
+
+
+def boxes(flat: Tensor, start: int, like: Tensor, limit: float = math.inf) -> Iterator[Box]:
+    """Views of at most `limit` elements that tile `flat`, which is the memory of `like` from `start` on."""
+    shape, strides = like.shape, like.stride()
+    outermost_first = sorted(
+        (dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -strides[dim]
+    )
+    position, stop = start, start + len(flat)
+    while position < stop:
+        room = min(stop - position, limit)
+        offsets = tuple(position // strides[dim] % size if size > 1 else 0 for dim, size in enumerate(shape))
+        sizes = list(shape)
+        for dim in outermost_first:
+            sizes[dim] = 1
+            if position % strides[dim] == 0 and strides[dim] <= room:
+                sizes[dim] = min(int(room // strides[dim]), shape[dim] - offsets[dim])
+                break
+        yield Box(offsets, alone(flat[position - start :].as_strided(sizes, strides)))
+        position += math.prod(sizes)
+
+
+def write_item(key: str, shape: Sequence[int], box: Box) -> Any:
+    # Imported here, since that is slow and wrap() does not need it.
+    from torch.distributed.checkpoint import metadata, planner
+
+    chunk = metadata.ChunkStorageMetadata(torch.Size(box.offsets), box.values.shape)
+    data = planner.TensorWriteData(chunk, metadata.TensorProperties(box.values.dtype), torch.Size(shape))
+    return planner.WriteItem(
+        metadata.MetadataIndex(key, box.offsets), planner.WriteItemType.SHARD, tensor_data=data
+    )
+
+
+class Shard(Tensor):
+    """Has a whole tensor's shape and strides, but only the elements `local`, from `start` in memory order.
+
+    It can be copied, moved and saved. Casting it, which is how torch.optim loads, and arithmetic raise.
+    Of the elements that a rank keeps, it writes those that it `owns`.
+    """
+
+    local: Tensor
+    start: int
+    owns: tuple[int, int]
+    __torch_function__ = autograd.no_torch_function  # type: ignore[assignment]
+
+    def __new__(
+        cls, local: Tensor, start: int, owns: tuple[int, int], shape: Sequence[int], strides: Sequence[int]
+    ) -> "Shard":
+        self: Any = tensor_without_storage(cls, shape, strides, local)
+        self.local, self.start, self.owns = local, start, owns
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def _with(self, local: Tensor) -> "Shard":
+        return Shard(local, self.start, self.owns, self.shape, self.stride())
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return Shard, (self.local, self.start, self.owns, tuple(self.shape), self.stride())
+
+    def __deepcopy__(self, memo: Any) -> "Shard":
+        return self._with(self.local.clone())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<elements {self.start}:{self.start + len(self.local)} of a tensor of {tuple(self.shape)}>"
+
+    def to(self, *args: Any, **options: Any) -> Tensor:  # type: ignore[override]
+        if options.get("dtype") is not None:
+            _refuse()
+        return self._with(self.local.to(*args, **options))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        self, options = args[0], kwargs or {}
+        if func in COPIES:
+            return self._with(func(self.local, **options))
+        if func is _aten.new_empty.default and list(args[1]) == list(self.shape):
+            return self._with(func(self.local, self.local.shape, **options))
+        if func is _aten.copy_.default and all(isinstance(arg, Shard) for arg in args[:2]):
+            source = args[1]
+            if (self.start, len(self.local)) == (source.start, len(source.local)):
+                self.local.copy_(source.local)
+                return self
+        _refuse()
+
+    def _boxes(self, *cuts: int) -> Iterator[Box]:
+        for low, high in pairwise(cuts):
+            yield from boxes(self.local[low - self.start : high - self.start], low, self)
+
+    def _kept_boxes(self) -> Iterator[Box]:
+        return self._boxes(self.start, *self.owns, self.start + len(self.local))
+
+    def __create_write_items__(self, key: str, _: Any) -> list[Any]:
+        return [write_item(key, self.shape, box) for box in self._boxes(*self.owns)]
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return [write_item("", self.shape, box).tensor_data.chunk for box in self._kept_boxes()]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return next(box.values for box in self._kept_boxes() if box.offsets == tuple(index.offset))
+
+
+class Mark(str):
+    """Stands before an unknown optimizer's state of one parameter, or alone if another rank has that."""
+
     def __iter__(self) -> NoReturn:
         # torch.optim looks inside every iterable that it loads, so it cannot take a shard for the whole.
-        raise CheckpointError(
-            "This state dict is one rank's shard, and a plain optimizer needs the whole. Call "
-            "optimizer.consolidate_state_dict() on every rank, and then optimizer.state_dict() on the first."
-        )
+        _refuse()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return Mark, (str(self),)
+
+    def __create_write_items__(self, key: str, _: Any) -> list[Any]:
+        return []
 
 
-torch.serialization.add_safe_globals([Extent])
+torch.serialization.add_safe_globals([Mark, Shard])

@@ -1,4 +1,4 @@
-"""The optimizer's state by parameter: shown, exported, gathered on one rank, and loaded."""
+"""The optimizer's state by parameter: shown, gathered on one rank, and loaded."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 
 from distopt.errors import CheckpointError, DistoptError
-from distopt.functional.rules import Rule
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper
+from distopt.runtime.imports import SAME_BUILD, Entry, fit
 from distopt.runtime.memory import Form
 from distopt.runtime.pipeline import Pipeline
 from distopt.runtime.shard import MASTER, SHARD
 from distopt.runtime.update import Outcome
-from distopt.runtime.updater import Updater
+from distopt.runtime.updater import FlatUpdater, Updater
 
-Entry = dict[str, Any]
 PROGRESS = "distopt"
 """The key of a state dict that holds the update count and the stages' own state."""
 
 
-def _slots(buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, Updater, int, Tensor]]:
+def slots(buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, Updater, int, Tensor]]:
     for bucket in buckets:
         for slot, param in enumerate(bucket.params) if bucket.updater is not None else ():
             assert bucket.updater is not None
@@ -35,23 +34,62 @@ def entries(pipeline: Pipeline) -> dict[Tensor, Entry]:
     result: dict[Tensor, Entry] = {
         param: {} for group in pipeline.inventory.groups for param in group["params"]
     }
-    result.update((param, updater.entry(slot)) for _, updater, slot, param in _slots(pipeline.buckets))
+    result.update((param, updater.entry(slot)) for _, updater, slot, param in slots(pipeline.buckets))
     return result
 
 
-def export(entry: Entry, param: Tensor, group: Mapping[str, Any], rule: Rule | None) -> Entry:
-    """An entry in torch.optim's layout."""
-    if rule is None or not entry:
-        return dict(entry)
-    entry = {**entry, "step": entry["step"].to("cpu", copy=True)}
-    missing = {name: fill for name, fill in rule.state(group).items() if name not in entry}
-    if missing and SHARD not in entry:
-        # A frozen parameter has no state yet. torch's Adagrad expects one; the others make it when needed.
-        if rule.name != "adagrad":
-            return {}
-        value = {name: complex(fill, fill) if param.is_complex() else fill for name, fill in missing.items()}
-        entry |= {name: torch.full_like(param, fill) for name, fill in value.items()}
-    return rule.export_state(entry)
+def complete(pipeline: Pipeline) -> None:
+    """Make now the state that the next update would make first: of a thawed layer, or for a new momentum."""
+    hyper = Hyper(pipeline.inventory.groups, pipeline.inventory.rules)
+    for bucket in pipeline.window.optimized:
+        assert bucket.updater is not None
+        if not bucket.plan.frozen or any(param.requires_grad for param in bucket.params):
+            bucket.updater.make_masters()
+            if isinstance(bucket.updater, FlatUpdater):
+                bucket.updater.allocate(hyper)
+
+
+def split(updater: Updater, slot: int) -> tuple[dict[str, Tensor], Entry]:
+    """A slot's state: this rank's range of each flat buffer, and what is never cut."""
+    entry = updater.entry(slot)
+    entry.pop(SHARD, None)
+    held = dict(updater.state) if isinstance(updater, FlatUpdater) else {}
+    if updater.masters is not None:
+        held[MASTER] = updater.masters
+    buffers = {key: updater.part(held[key], slot) for key in entry if key in held}
+    return buffers, {key: value for key, value in entry.items() if key not in held}
+
+
+def owned(updater: Updater, slot: int) -> tuple[int, int]:
+    """The range of a slot's reals that this rank owns. If there is none, it may end before it starts."""
+    _, first, last = updater.plan.slots[slot]
+    low, high = updater.plan.owned(updater.site.rank)
+    return max(low, first) - first, min(high, last) - first
+
+
+def writes(updater: Updater, slot: int) -> bool:
+    """Whether this rank is the one to save a slot that is never cut. Only mirrors keep an empty one."""
+    low, high = owned(updater, slot)
+    site = updater.site
+    return low < high if updater.specs[slot].numel else site.rank == min(site.policy.mirrors, default=0)
+
+
+def elements(flat: Tensor, start: int, param: Tensor) -> tuple[Tensor, int, Tensor]:
+    """A range of reals as one of the parameter's own elements, with a tensor that has their memory order."""
+    like = torch.empty_like(param, device="meta")
+    if not param.is_complex():
+        return flat, start, like
+    return (flat if len(flat) else flat.new_empty(0)).view(flat.dtype.to_complex()), start // 2, like
+
+
+def require_closed_window(pipeline: Pipeline, action: str) -> None:
+    if pipeline.window.settled is not None:
+        raise CheckpointError(f"The update has begun during backward. Call step() before {action}.")
+    if pipeline.window.micro_batches:
+        raise CheckpointError(
+            "An accumulation window is open, and its gradients are no part of the state. Before "
+            f"{action}, wait for `optimizer.last_step.window_closed`, or call optimizer.flush()."
+        )
 
 
 def consolidate(pipeline: Pipeline, root: int) -> dict[Tensor, Entry] | None:
@@ -93,7 +131,10 @@ def adopt(pipeline: Pipeline, buckets: Sequence[Bucket]) -> None:
     """Move what state the user's optimizers have for these buckets into them."""
     inventory = pipeline.inventory
     given = {param: entry for optimizer in inventory.optimizers for param, entry in optimizer.state.items()}
-    _write(pipeline, buckets, _imported(pipeline, buckets, given, inventory.groups))
+    imported = _imported(pipeline, buckets, given, inventory.groups)
+    _write(pipeline, buckets, imported)
+    if not inventory.cohort:
+        resume(pipeline, {"update_count": _most_steps(pipeline, imported)})
     for optimizer in inventory.optimizers:
         optimizer.state.clear()
 
@@ -101,94 +142,107 @@ def adopt(pipeline: Pipeline, buckets: Sequence[Bucket]) -> None:
 def load(pipeline: Pipeline, state_dict: Mapping[str, Any]) -> None:
     """Take a whole state dict, or this rank's own shard. Nothing changes unless all of it fits."""
     pipeline.settle()
-    if pipeline.window.micro_batches or pipeline.window.settled:
-        raise CheckpointError("An update is half done. Call step() or flush() before load_state_dict().")
+    require_closed_window(pipeline, "load_state_dict()")
     groups = pipeline.inventory.groups
-    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
-        raise CheckpointError("This is not an optimizer's state dict. Pass what state_dict() returned.")
-    saved = state_dict["param_groups"]
-    ours, theirs = ([len(group["params"]) for group in some] for some in (groups, saved))
+    try:
+        saved, states = list(state_dict["param_groups"]), dict(state_dict["state"])
+        keys = [list(group["params"]) for group in saved]
+    except (KeyError, TypeError, ValueError, IndexError):
+        raise CheckpointError(
+            "This is not an optimizer's state dict. Pass what state_dict() returned."
+        ) from None
+    ours, theirs = [len(group["params"]) for group in groups], list(map(len, keys))
     if ours != theirs:
         raise CheckpointError(
-            f"The state dict has groups of {theirs} parameters, and this optimizer of {ours}. "
-            "Build the optimizer as it was when the state was saved."
+            f"The state dict has groups of {theirs} parameters, and this optimizer of {ours}. {SAME_BUILD}"
         )
-    given: dict[Tensor, Entry] = {}
-    merged = []
-    for index, (group, old, rule) in enumerate(zip(groups, saved, pipeline.inventory.rules, strict=True)):
-        given.update(
-            (p, state_dict["state"].get(key, {}))
-            for p, key in zip(group["params"], old["params"], strict=True)
-        )
-        merged.append(group | copy.deepcopy({key: value for key, value in old.items() if key != "params"}))
+    given = {
+        param: states.get(key) or {}
+        for group, names in zip(groups, keys, strict=True)
+        for param, key in zip(group["params"], names, strict=True)
+    }
+    merged = merge_groups(pipeline, saved)
+    imported = _imported(pipeline, pipeline.buckets, given, merged)
+    values = state_dict.get(PROGRESS)
+    if not values:
+        # What came in a group may be stale: a plain optimizer keeps it there, and does not count on.
+        values = dict(saved[0].get(PROGRESS) or {})
+        if None not in pipeline.inventory.rules or not values.get("update_count"):
+            values["update_count"] = max(values.get("update_count", 0), _most_steps(pipeline, imported))
+    with pipeline.site.all_or_nothing():
+        set_groups(pipeline, merged)
+        _write(pipeline, pipeline.buckets, imported)
+        resume(pipeline, values)
+
+
+def merge_groups(pipeline: Pipeline, saved: Sequence[Mapping[str, Any]]) -> list[Entry]:
+    """The groups as they will be with the saved options. Raises if those do not fit."""
+    inventory, merged = pipeline.inventory, []
+    for index, (group, old, rule) in enumerate(zip(inventory.groups, saved, inventory.rules, strict=True)):
+        options = {key: value for key, value in old.items() if key not in ("params", PROGRESS)}
+        merged.append(group | copy.deepcopy(options))
         try:
             if rule is not None:
                 rule.validate(merged[-1])
         except DistoptError as error:
-            raise CheckpointError(f"Group {index} of the state dict does not fit: {error}") from None
-    imported = _imported(pipeline, pipeline.buckets, given, merged)
-    with pipeline.site.all_or_nothing():
-        # In place, since schedulers and the user's own optimizer share the dicts.
-        for group, values in zip(groups, merged, strict=True):
-            group.update(values)
-        _write(pipeline, pipeline.buckets, imported)
-        _resume(pipeline, state_dict.get(PROGRESS) or {"update_count": _most_steps(imported)})
+            raise CheckpointError(f"Group {index} of the saved state does not fit: {error}") from None
+    return merged
+
+
+def set_groups(pipeline: Pipeline, merged: Sequence[Entry]) -> None:
+    """In place, since schedulers and the user's own optimizer share the dicts, and a tensor in them."""
+    for group, values in zip(pipeline.inventory.groups, merged, strict=True):
+        for key, value in values.items():
+            now: Any = group.get(key)
+            alike = isinstance(now, Tensor) and isinstance(value, Tensor) and now.dtype == value.dtype
+            group[key] = now.copy_(value) if alike and now.shape == value.shape else value
 
 
 def progress(pipeline: Pipeline) -> dict[str, Any]:
-    return {"update_count": pipeline.update_count, **pipeline.site.chain.state_dict()}
+    """What a run depends on besides its parameters' state and its groups."""
+    values = {"update_count": pipeline.update_count, **pipeline.site.chain.state_dict()}
+    if pipeline.twins:
+        # The numbers that unknown optimizers count in their attributes. A tuple is saved as one value.
+        counters: list[Entry] = [{} for _ in pipeline.inventory.optimizers]
+        for twin in pipeline.twins:
+            initial = vars(twin.original)
+            counters[pipeline.inventory.optimizers.index(twin.original)] = {
+                name: value for name, value in twin.counters().items() if initial.get(name) != value
+            }
+        values["counters"] = tuple(counters)
+    return values
 
 
-def _most_steps(imported: Mapping[Tensor, Entry]) -> int:
-    return max((int(entry["step"]) for entry in imported.values() if "step" in entry), default=0)
-
-
-def _resume(pipeline: Pipeline, values: Mapping[str, Any]) -> None:
+def resume(pipeline: Pipeline, values: Mapping[str, Any]) -> None:
     pipeline.site.update_count = int(values["update_count"])
     for stage in pipeline.site.chain.stages:
         stage.load_state_dict(values)
+    counters = dict(enumerate(values.get("counters", ())))
+    for twin in pipeline.twins if counters else ():
+        twin.load(counters.get(pipeline.inventory.optimizers.index(twin.original), {}))
     pipeline.outcome = Outcome(None, pipeline.update_count, pipeline.reported_scale())
+
+
+def _most_steps(pipeline: Pipeline, imported: Mapping[Tensor, Entry]) -> int:
+    """The update count of a state that does not tell it. All ranks must arrive at the same."""
+    steps = [imported[p].get("step") for bucket, _, _, p in slots(pipeline.buckets) if not bucket.plan.local]
+    return max(
+        (
+            int(step)
+            for step in steps
+            if isinstance(step, int | float) or (isinstance(step, Tensor) and step.numel() == 1)
+        ),
+        default=0,
+    )
 
 
 def _imported(
     pipeline: Pipeline, buckets: Sequence[Bucket], given: Mapping[Tensor, Entry], groups: Sequence[Entry]
 ) -> dict[Tensor, Entry]:
     rules, result = pipeline.inventory.rules, {}
-    for bucket, updater, slot, param in _slots(buckets):
-        spec, entry = bucket.specs[slot], dict(given.get(param, {}))
-        rule, extent = rules[spec.group], updater.extent(slot)
-        if SHARD in entry and not (updater.partial and entry[SHARD] == extent):
-            raise CheckpointError(
-                f"The state of {spec.name} is a shard from another rank or another plan. Load each rank's own "
-                "state dict under the same strategy and world size, or save after consolidate_state_dict()."
-            )
-        flat = {MASTER}
-        if rule is not None:
-            entry = rule.import_state(entry)
-            flat |= rule.state(groups[spec.group]).keys()
-            others = [
-                key
-                for key, value in entry.items()
-                if isinstance(value, Tensor) and key not in (*flat, "step")
-            ]
-            if (
-                others
-                and not (flat - {MASTER}) & entry.keys()
-                and others != ["momentum_buffer"] * (rule.name == "sgd")
-            ):
-                raise CheckpointError(
-                    f"The state of {spec.name} has {', '.join(others)}, which {rule.name} does not use. "
-                    "Load it into the kind of optimizer that saved it."
-                )
-        shape = (extent.stop - extent.start,) if SHARD in entry else spec.shape
-        for key in flat & entry.keys():
-            found = tuple(entry[key].shape) if isinstance(entry[key], Tensor) else type(entry[key]).__name__
-            if found != shape:
-                raise CheckpointError(
-                    f"The {key} of {spec.name} is {found} in the state dict, and should have the shape {shape}. "
-                    "Build the model and the optimizer as they were when the state was saved."
-                )
-        result[param] = entry
+    for bucket, updater, slot, param in slots(buckets):
+        group = bucket.specs[slot].group
+        result[param] = fit(given.get(param, {}), updater, slot, param, groups[group], rules[group])
     return result
 
 

@@ -1,0 +1,100 @@
+"""Saves that go on while training does, on a thread and a process group of their own."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from distopt.checkpoint.job import Ranks
+from distopt.errors import CheckpointError
+from distopt.runtime.optimizer import DistributedOptimizer
+from distopt.transport import Control, Group
+
+
+class PendingSave:
+    """What `distopt.save(..., blocking=False)` returns. Neither method is collective."""
+
+    def __init__(self, path: Path, write: Callable[[], None]) -> None:
+        self.path = path
+        """Where the checkpoint will be."""
+        self._failure: tuple[str, BaseException | None] | None = None
+        self._reported = False
+        # Not a daemon, so that a script that ends first still finishes its last checkpoint.
+        self._thread = threading.Thread(target=self._run, args=[write], name="distopt-save", daemon=False)
+        self._thread.start()
+
+    def _run(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except Exception as error:
+            # Without the traceback, whose frames hold the snapshot.
+            cause = error.__cause__ and error.__cause__.with_traceback(None)
+            self._failure = (f"The background save of {self.path} failed. {error}", cause)
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return not self._thread.is_alive()
+
+    def wait(self) -> Path:
+        """The checkpoint, once it is published. Raises `CheckpointError` if any rank failed to write it."""
+        self._thread.join()
+        self._reported = True
+        if self._failure is not None:
+            raise CheckpointError(self._failure[0]) from self._failure[1]
+        return self.path
+
+
+class Background:
+    """One optimizer's saves. At most one is under way, so at most one snapshot takes up memory."""
+
+    def __init__(self) -> None:
+        self.pending: PendingSave | None = None
+        self.group: Group | None = None
+        self.connected = False
+
+    def finish(self) -> None:
+        """Wait for the save under way, and raise its failure unless the user has seen that."""
+        pending = self.pending
+        # The cycle collector may close an optimizer on any thread.
+        if pending and not pending._reported and pending._thread is not threading.current_thread():
+            pending.wait()
+
+    def connect(self, like: Group) -> None:
+        """Collective. The optimizer's own groups are in use by training."""
+        if self.group is not None:
+            self.group.close()
+        self.group, self.connected = Group(like.ranks, like.rank, "gloo", like.timeout_s), True
+
+    def start(self, path: Path, write: Callable[[Ranks], None]) -> PendingSave:
+        assert self.group is not None
+        ranks = Ranks(Control(self.group), self._guard, "save")
+        self.pending = PendingSave(path, lambda: write(ranks))
+        return self.pending
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            assert self.group is not None
+            self.connected = False
+            self.group.abort()
+            raise
+
+    def close(self) -> None:
+        try:
+            self.finish()
+        finally:
+            if self.group is not None:
+                self.group.close()
+
+
+_backgrounds: weakref.WeakKeyDictionary[DistributedOptimizer, Background] = weakref.WeakKeyDictionary()
+
+
+def background_of(optimizer: DistributedOptimizer) -> Background:
+    if optimizer not in _backgrounds:
+        _backgrounds[optimizer] = Background()
+        optimizer._closing.callback(_backgrounds[optimizer].close)
+    return _backgrounds[optimizer]

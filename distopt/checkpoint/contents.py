@@ -1,0 +1,140 @@
+"""Which rank writes what: its own shard of the state, and an equal part of what all ranks have."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt.checkpoint import values
+from distopt.checkpoint.job import Names
+from distopt.checkpoint.reader import whole_box
+from distopt.checkpoint.view import EXTRA, INFO, MODEL, PACKED, RANK_EXTRA, STATE, of_rank
+from distopt.checkpoint.writer import Parts
+from distopt.runtime import state
+from distopt.runtime.pipeline import Pipeline
+from distopt.runtime.replica import fingerprint
+from distopt.runtime.shard import Box, boxes
+from distopt.runtime.site import digest
+
+# Loading holds one chunk at a time, and reads all of a chunk to get any of it.
+CHUNK_BYTES = 4 << 20
+
+
+def _chunks(flat: Tensor, start: int, like: Tensor) -> list[Box]:
+    if not like.numel():
+        return [whole_box(flat.new_empty(like.shape))]
+    return list(boxes(flat, start, like, CHUNK_BYTES // flat.element_size()))
+
+
+def _all_chunks(tensor: Tensor) -> list[Box]:
+    tensor, like = tensor.detach().resolve_conj(), torch.empty_like(tensor, device="meta")
+    if tensor.stride() != like.stride():
+        tensor = torch.empty_like(tensor).copy_(tensor)
+    return _chunks(tensor.as_strided([tensor.numel()], [1]), 0, like)
+
+
+class Contents:
+    """Holds the live tensors. Whatever is wrong with the model or the extras raises when this is made."""
+
+    def __init__(self, model: Any, pipeline: Pipeline, extra: Any, rank_extra: Any) -> None:
+        self.pipeline, self.names = pipeline, Names(model, pipeline)
+        site, inventory, names = pipeline.site, pipeline.inventory, self.names
+        self.rank, self.parts = site.rank, Parts()
+        self._loads = [(0, rank) for rank in range(site.size)]
+        if not site.rank:
+            self.parts.add_value(EXTRA, values.encode(extra, "`extra`"))
+        self.parts.add_value(of_rank(site.rank, RANK_EXTRA), values.encode(rank_extra, "`rank_extra`"))
+
+        ignored = set(inventory.module.parameters()) - set(inventory.shared_parameters().values())
+        self.ignored = [name for name, param in names.params.items() if param in ignored]
+        self.drifts = site.size > 1 and site.chain.keeps_local(pipeline.update_count)
+        moving = (
+            {param for _, _, _, param in state.slots(pipeline.buckets)} - ignored if self.drifts else set()
+        )
+        self.drifted = {name for name, param in names.params.items() if param in moving}
+        self._encoded = {
+            name: values.encode(names.value(name), f"The model's {name}")
+            for name in names.keys
+            if not names.is_tensor(name)
+        }
+        self.prints = {
+            name: digest(self._encoded[name]) if name in self._encoded else _print(names.value(name))
+            for name in names.keys
+            if name not in names.params or name in self.ignored or name in self._encoded
+        }
+        """Stand for what nothing keeps equal between the ranks: buffers above all."""
+
+    def gather(self, prints: Sequence[Mapping[str, Any]], ignored: Sequence[Sequence[str]]) -> Parts:
+        """This rank's parts, given every rank's `prints` and `ignored`."""
+        names = self.names
+        for name in names.keys:
+            if name in self.prints and self.rank and self.prints[name] == prints[0].get(name):
+                continue
+            if name in self._encoded:
+                self.parts.add_value(of_rank(self.rank, MODEL + name), self._encoded[name])
+            else:
+                self._add(MODEL + name, names.value(name), own=name in self.prints or name in self.drifted)
+        self._add_state()
+        if not self.rank or any(ignored):
+            candidates = sorted({name for some in ignored for name in some})
+            unshared = [name for name in candidates if len({other.get(name) for other in prints}) > 1]
+            info = values.encode(self._info(unshared), "An option in the optimizer's groups")
+            self.parts.add_value(of_rank(self.rank, INFO), info)
+        return self.parts
+
+    def _add(self, key: str, tensor: Tensor, own: bool) -> None:
+        """A tensor that is this rank's `own`, or else one that all ranks have, and add in the same order."""
+        for box in _all_chunks(tensor):
+            if own:
+                self.parts.add_box(of_rank(self.rank, key), tensor.shape, box)
+            elif self._turn(box.values.nbytes):
+                self.parts.add_box(key, tensor.shape, box)
+
+    def _turn(self, size: int) -> bool:
+        load, rank = self._loads[0]
+        heapq.heapreplace(self._loads, (load + size, rank))
+        return rank == self.rank
+
+    def _add_state(self) -> None:
+        state.complete(self.pipeline)
+        for bucket, updater, slot, param in state.slots(self.pipeline.buckets):
+            name, own = self.names.of[param], bucket.plan.local or self.drifts
+            buffers, rest = state.split(updater, slot)
+            low, high = state.owned(updater, slot)
+            cut = bucket.plan.sharded and param.numel()
+            for field, flat in buffers.items():
+                key, start = f"{STATE}{name}.{field}", updater.extent(slot).start
+                if not cut:
+                    flat, _, like = state.elements(flat, 0, param)
+                    self._add(key, flat.as_strided(like.shape, like.stride()), own)
+                elif low < high:
+                    for box in _chunks(*state.elements(flat[low - start : high - start], low, param)):
+                        self.parts.add_box(key, param.shape, box)
+            if bucket.specs[slot].states is not None:
+                self._add(f"{STATE}{name}.step", rest["step"], own)
+            elif own or (state.writes(updater, slot) if bucket.plan.sharded else self._turn(param.nbytes)):
+                encode = partial(values.encode, rest, f"The optimizer's state of {name}")
+                self.parts.add_value(of_rank(self.rank * own, PACKED + name), encode)
+
+    def _info(self, unshared: list[str]) -> dict[str, Any]:
+        inventory = self.pipeline.inventory
+        return {
+            "model": list(self.names.keys),
+            # A function in a group is part of the script, which makes it again.
+            "groups": [
+                {key: value for key, value in group.items() if not callable(value)} | {"params": members}
+                for group, members in zip(inventory.groups, self.names.groups, strict=True)
+            ],
+            "kinds": self.names.kinds,
+            "owners": inventory.owners,
+            "progress": state.progress(self.pipeline),
+            "drifted": sorted(self.drifted),
+            "unshared": unshared,
+        }
+
+
+def _print(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.shape), str(tensor.dtype), fingerprint(tensor)

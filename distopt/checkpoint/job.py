@@ -1,0 +1,113 @@
+"""What saving and loading share: the model by name, and steps that succeed or fail on all ranks together."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from distopt.errors import CheckpointError, DistoptError
+from distopt.runtime.inventory import named_parameters, unwrap
+from distopt.runtime.optimizer import DistributedOptimizer
+from distopt.runtime.pipeline import Pipeline
+from distopt.strategy import format_ranks
+from distopt.transport import Control
+
+Result = TypeVar("Result")
+
+
+def pipeline_of(optimizer: Any) -> Pipeline:
+    if not isinstance(optimizer, DistributedOptimizer):
+        raise CheckpointError(
+            f"The third argument is a {type(optimizer).__name__}. Pass what distopt.wrap() returned."
+        )
+    return optimizer._pipeline
+
+
+class Names:
+    """A model's state and its optimizer's groups, by names that DDP and `torch.compile` do not change."""
+
+    def __init__(self, model: Any, pipeline: Pipeline) -> None:
+        if not isinstance(model, nn.Module):
+            raise CheckpointError(f"The second argument is a {type(model).__name__}. Pass the model.")
+        self.module, inventory = unwrap(model)[0], pipeline.inventory
+        self.of = {param: name for name, param in named_parameters(self.module).items()}
+        for param, spec in zip(inventory.params, inventory.specs, strict=True):
+            if param not in self.of:
+                raise CheckpointError(
+                    f"The optimizer's {spec.name} is not in this model. Pass the model that was wrapped."
+                )
+        self.state_dict = self.module.state_dict()
+        self.keys = {_plain(key): key for key in self.state_dict}
+        """For each name, its key in `state_dict`."""
+        every = self.module.named_parameters(remove_duplicate=False)
+        self.params = {_plain(key): param for key, param in every if _plain(key) in self.keys}
+        self.groups = [[self.of[param] for param in group["params"]] for group in inventory.groups]
+        self.kinds = [
+            rule.name if rule else type(inventory.optimizers[owner]).__name__
+            for rule, owner in zip(inventory.rules, inventory.owners, strict=True)
+        ]
+
+    def value(self, name: str) -> Any:
+        return self.state_dict[self.keys[name]]
+
+    def is_tensor(self, name: str) -> bool:
+        """Whether it is stored in chunks, and loaded in place. Extra state may change its shape."""
+        value = self.value(name)
+        plain = type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
+        return plain and name.rpartition(".")[2] != "_extra_state"
+
+
+def _plain(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+class Ranks:
+    """`guard` surrounds whatever leaves the ranks out of step if it is cut short."""
+
+    def __init__(
+        self, control: Control, guard: Callable[[], AbstractContextManager[Any]], action: str
+    ) -> None:
+        self.control, self.guard, self.action = control, guard, action
+        self.rank, self.size = control.group.rank, control.group.size
+
+    def run(
+        self, work: Callable[[], Result], tell: Callable[[Result], Any] = lambda _: None
+    ) -> tuple[Result, list[Any]]:
+        """This rank's result, and what each rank tells of its own. If one rank raises, all do."""
+        result: Any = None
+        cause = None
+        with self.guard():
+            try:
+                result = work()
+                told, message = tell(result), None
+            except Exception as error:
+                cause, told, message = error, None, self._explain(error)
+            everyone = self.control.exchange(
+                (message, told), f"the other ranks to {self.action} a checkpoint"
+            )
+        messages = [message for message, _ in everyone]
+        for message in filter(None, messages):
+            ranks = [
+                rank
+                for rank, other in zip(self.control.group.ranks, messages, strict=True)
+                if other == message
+            ]
+            where = f"On {format_ranks(ranks)}: " * (len(ranks) < self.size)
+            try:
+                raise CheckpointError(where + message) from (
+                    None if isinstance(cause, DistoptError) else cause
+                )
+            finally:
+                del cause  # Or the frames, and a snapshot in them, would wait for the cycle collector.
+        return result, [told for _, told in everyone]
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, DistoptError):
+            return str(error)
+        remedy = {
+            "save": "Earlier checkpoints are intact. Mend the cause, such as a full disk, and save again.",
+            "load": "Check the files and the file system, or load an older checkpoint.",
+        }[self.action]
+        return f"Could not {self.action} the checkpoint ({type(error).__name__}: {error}). {remedy}"

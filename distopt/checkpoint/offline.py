@@ -1,0 +1,119 @@
+"""A checkpoint in one process, without its model: what it holds, and the same as plain files."""
+
+import math
+import os
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distopt.checkpoint import folder
+from distopt.checkpoint.folder import MANIFEST, VERSION
+from distopt.checkpoint.reader import Reader, Stored
+from distopt.checkpoint.view import PACKED, View
+from distopt.errors import CheckpointError
+from distopt.functional.rules import RULES
+from distopt.runtime import exports
+from distopt.runtime.state import PROGRESS
+
+
+class Opened:
+    """`path` is a checkpoint, or a root of which the newest is meant."""
+
+    def __init__(self, path: Path, rank: int | None = None, verify: bool = True) -> None:
+        self.path = path if (path / MANIFEST).exists() or path.is_file() else folder.latest(path) or path
+        self.manifest, self.rank, self.verified = folder.read_manifest(self.path), rank, verify
+        size = self.manifest.world_size
+        if rank is not None and rank >= size:
+            raise CheckpointError(f"{self.path} has no rank {rank}. Pass one from 0 to {size - 1}.")
+        for name, file in self.manifest.files.items() if verify else ():
+            folder.verify(self.path / name, file)
+        self.view = View(Reader(self.path, self.manifest.files), size, rank, apart=True)
+
+    def describe(self, tensors: bool) -> Iterator[str]:
+        info, files = self.view.info, self.manifest.files
+        stored = {name: self.view.model(name).stored for name in info["model"]}
+        elements = sum(math.prod(one.shape) for one in stored.values() if one.dtype)
+        checked = "checksums verified" if self.verified else "checksums not verified"
+        yield str(self.path)
+        yield f"format:     {VERSION}"
+        yield f"world size: {self.manifest.world_size}"
+        yield f"updates:    {self.manifest.update_count}"
+        yield f"files:      {len(files)}, of {sum(file.bytes for file in files.values()):,} bytes; {checked}"
+        yield f"model:      {len(stored)} entries, of {elements:,} elements"
+        for index, (group, kind) in enumerate(zip(info["groups"], info["kinds"], strict=True)):
+            options = (f"{key}={value}" for key, value in group.items() if _worth_showing(key, value))
+            yield f"group {index}:    {kind}, {len(group['params'])} parameters; {', '.join(options)}"
+        if "loss_scale" in info["progress"]:
+            yield f"loss scale: {info['progress']['loss_scale']:g}"
+        if info["drifted"] or info["unshared"]:
+            yield f"per rank:   {len(info['drifted']) + len(info['unshared'])} parameters"
+        for name, one in stored.items() if tensors else ():
+            state = [*self.view.state(name), *["packed"] * (PACKED + name in self.view.reader.index)]
+            yield f"  {name}: {_describe(one)}" + f"; state: {', '.join(sorted(state))}" * bool(state)
+
+    def export(self, out: Path) -> list[Path]:
+        """One file for the model, and one for each optimizer that was wrapped."""
+        info = self.view.info
+        if self.rank is None and info["unshared"]:
+            raise CheckpointError(
+                f"Each rank has its own {info['unshared'][0]}, which DDP ignored. Choose one with --rank."
+            )
+        owners = sorted(set(info["owners"]))
+        names = ["optimizer.pt"] if len(owners) == 1 else [f"optimizer-{owner}.pt" for owner in owners]
+        paths = [out / name for name in ("model.pt", *names)]
+        for path in filter(Path.exists, paths):
+            raise CheckpointError(f"{path} exists. Remove it, or export to another folder.")
+        out.mkdir(parents=True, exist_ok=True)
+        model = OrderedDict((name, self.view.model(name).read()) for name in info["model"])
+        _save(model, paths[0])
+        for owner, path in zip(owners, paths[1:], strict=True):
+            _save(self._optimizer(owner, model), path)
+        return paths
+
+    def _optimizer(self, owner: int, model: dict[str, Any]) -> dict[str, Any]:
+        info, rules = self.view.info, {rule.name: rule for rule in reversed(RULES.values())}
+        state: dict[int, Any] = {}
+        groups, count = [], 0
+        for group, kind, other in zip(info["groups"], info["kinds"], info["owners"], strict=True):
+            if other != owner:
+                continue
+            keys = list(range(count, count := count + len(group["params"])))
+            groups.append(group | {"params": keys})
+            for key, name in zip(keys, group["params"], strict=True):
+                entry = {field: source.read() for field, source in self.view.state(name).items()}
+                rule = rules[kind] if "step" in entry else None
+                if entry := exports.whole(
+                    self.view.packed(name) | entry, model.get(name, torch.empty(0)), group, rule
+                ):
+                    state[key] = entry
+        progress = dict(info["progress"])
+        if "counters" in progress:
+            progress["counters"] = progress["counters"][owner : owner + 1]
+        return {"state": state, "param_groups": groups, PROGRESS: progress}
+
+
+def _worth_showing(key: str, value: Any) -> bool:
+    return key not in ("params", "param_names") and value is not None and value is not False
+
+
+def _describe(stored: Stored) -> str:
+    return f"{list(stored.shape)} {str(stored.dtype).removeprefix('torch.')}" if stored.dtype else "a value"
+
+
+def _save(value: Any, path: Path) -> None:
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    try:
+        with unfinished.open("wb") as stream:
+            torch.save(value, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        unfinished.replace(path)
+    except (OSError, RuntimeError) as error:
+        unfinished.unlink(missing_ok=True)
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CheckpointError(
+            f"{path} cannot be written ({cause}). Free some space, or use another folder."
+        ) from None

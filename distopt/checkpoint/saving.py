@@ -1,0 +1,156 @@
+"""`save`: every rank writes its part into a hidden folder, and the first then publishes that."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+from torch import nn
+
+from distopt.checkpoint import folder
+from distopt.checkpoint.background import PendingSave, background_of
+from distopt.checkpoint.contents import Contents
+from distopt.checkpoint.folder import Location, Manifest
+from distopt.checkpoint.job import Ranks, pipeline_of
+from distopt.checkpoint.reader import Reader
+from distopt.checkpoint.writer import Parts, Report, write_metadata, write_parts
+from distopt.errors import CheckpointError
+from distopt.runtime import state
+from distopt.runtime.header import Op
+from distopt.runtime.optimizer import DistributedOptimizer
+from distopt.runtime.pipeline import Pipeline
+
+
+@overload
+def save(
+    root: Location,
+    model: nn.Module,
+    optimizer: DistributedOptimizer,
+    *,
+    extra: Any = None,
+    rank_extra: Any = None,
+    keep: int | None = None,
+    blocking: Literal[True] = True,
+) -> Path: ...
+@overload
+def save(
+    root: Location,
+    model: nn.Module,
+    optimizer: DistributedOptimizer,
+    *,
+    extra: Any = None,
+    rank_extra: Any = None,
+    keep: int | None = None,
+    blocking: Literal[False],
+) -> PendingSave: ...
+def save(
+    root: Location,
+    model: nn.Module,
+    optimizer: DistributedOptimizer,
+    *,
+    extra: Any = None,
+    rank_extra: Any = None,
+    keep: int | None = None,
+    blocking: bool = True,
+) -> Path | PendingSave:
+    """Collective, between updates. Add a checkpoint of the model and the optimizer under `root`.
+
+    Args:
+        root: A folder that all ranks see, and that no other job saves into. It is made if need be.
+        extra: What all ranks have alike, such as a scheduler's state. The first rank's is saved.
+        rank_extra: What is this rank's own, such as its random state and its place in the data.
+        keep: How many checkpoints to leave, this one included. The default is all.
+        blocking: With False, return once this rank has copied its part, and write in the background.
+
+    Returns:
+        The new checkpoint's path or, with `blocking=False`, a handle whose `wait()` gives it.
+
+    Raises:
+        CheckpointError: On every rank, if any rank cannot save. Earlier checkpoints stay as they are.
+    """
+    pipeline = pipeline_of(optimizer)
+    pipeline.meet(Op.SAVE)
+    site, background = pipeline.site, background_of(optimizer)
+    ranks = Ranks(site.control, site.all_or_nothing, "save")
+
+    def check() -> Contents:
+        background.finish()
+        folder.as_path(root, "root")
+        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
+            raise CheckpointError(f"`keep` is {keep!r}. Pass a whole number from 1 up, or None to keep all.")
+        _require_no_gradients(pipeline)
+        return Contents(model, pipeline, extra, rank_extra)
+
+    with torch.no_grad():
+        contents, told = ranks.run(
+            check, lambda own: (own.prints, own.ignored, bool(blocking), background.connected)
+        )
+        prints, ignored, blockings, connected = zip(*told, strict=True)
+        if len(set(blockings)) > 1:
+            raise CheckpointError("The ranks differ in `blocking`. Pass the same value on every rank.")
+        base = Path(root).absolute()  # A background save must not follow a change of directory.
+
+        def prepare() -> tuple[Parts, tuple[str, str] | None]:
+            parts = contents.gather(prints, ignored)
+            if not blocking:
+                parts.snapshot()
+            return parts, None if site.rank else folder.begin(base)
+
+        (parts, _), ((unfinished, name), *_) = ranks.run(prepare, lambda result: result[1])
+    target = _Target(base / unfinished, base / name, pipeline.update_count, keep)
+    if blocking:
+        _write(target, parts, ranks)
+        return Path(root) / name
+    if not all(connected):
+        with site.all_or_nothing():
+            background.connect(site.control.group)
+    return background.start(Path(root) / name, partial(_write, target, parts))
+
+
+def _require_no_gradients(pipeline: Pipeline) -> None:
+    """A resumed run would lack them."""
+    state.require_closed_window(pipeline, "distopt.save()")
+    window = pipeline.window
+    window.gradients.inspect()
+    if window.gradients.weight and any(param.grad is not None for param in window.params):
+        raise CheckpointError(
+            "A backward has run since the last update, and its gradients are no part of a checkpoint. Before "
+            "distopt.save(), apply them with step() or flush(), or drop them with zero_grad()."
+        )
+
+
+@dataclass(frozen=True)
+class _Target:
+    unfinished: Path
+    path: Path
+    update_count: int
+    keep: int | None
+
+
+def _write(target: _Target, parts: Parts, ranks: Ranks) -> None:
+    def write() -> Report:
+        if not target.unfinished.is_dir():
+            raise CheckpointError(
+                f"{target.unfinished}, which the first rank has made, is not there. Give every rank the same "
+                "root, on a file system that all of them see, and let no other job save into it."
+            )
+        return write_parts(target.unfinished, ranks.rank, parts)
+
+    def publish() -> None:
+        if reports:
+            files = write_metadata(target.unfinished, reports)
+            Reader(target.unfinished, files)  # Raises unless the ranks' parts add up to whole tensors.
+            folder.publish(target.unfinished, target.path, Manifest(ranks.size, target.update_count, files))
+            if target.keep is not None:
+                folder.prune(target.path.parent, target.keep)
+
+    try:
+        report, _ = ranks.run(write)
+        with ranks.guard():
+            reports = ranks.control.collect(report, 0, "what the other ranks have written")
+        ranks.run(publish)
+    except Exception:
+        if not ranks.rank:
+            folder.discard(target.unfinished)
+        raise
