@@ -71,7 +71,8 @@ def _described(updater: Updater, slot: int, param: Tensor, flat: Tensor) -> Tens
     return Shard(alone(local), start, owns, like.shape, like.stride())
 
 
-def needs_progress(pipeline: Pipeline) -> bool:
-    """Whether a run depends on more than its step counts. `get_state_dict` keeps only state and groups."""
+def in_group(pipeline: Pipeline) -> Entry:
+    """The progress again, if a run depends on it, since `get_state_dict` keeps only state and groups."""
     chain = pipeline.site.chain
-    return bool(chain.state_dict() or chain.job.having("local_sgd") or None in pipeline.inventory.rules)
+    needed = pipeline.twins or chain.state_dict() or chain.job.having("local_sgd")
+    return {state.PROGRESS: state.progress(pipeline)} if needed else {}

@@ -198,8 +198,8 @@ class DistributedOptimizer(Optimizer):
             for param, key in zip(group["params"], keys["params"], strict=True):
                 entry = entries.get(param, {})
                 exported[key] = entry if portable else exports.whole(entry, param, group, rule)
-        if portable and exports.needs_progress(pipeline):
-            groups[0][state.PROGRESS] = state.progress(pipeline)
+        if portable:
+            groups[0] |= exports.in_group(pipeline)
         return {**packed, "state": exported, state.PROGRESS: state.progress(pipeline)}
 
     @torch.no_grad()

@@ -157,7 +157,7 @@ def load(pipeline: Pipeline, state_dict: Mapping[str, Any]) -> None:
             f"The state dict has groups of {theirs} parameters, and this optimizer of {ours}. {SAME_BUILD}"
         )
     given = {
-        param: states.get(key) or {}
+        param: _overlaid(states.get(key) or {}, states.get(str(key)) or {})
         for group, names in zip(groups, keys, strict=True)
         for param, key in zip(group["params"], names, strict=True)
     }
@@ -173,6 +173,14 @@ def load(pipeline: Pipeline, state_dict: Mapping[str, Any]) -> None:
         set_groups(pipeline, merged)
         _write(pipeline, pipeline.buckets, imported)
         resume(pipeline, values)
+
+
+def _overlaid(entry: Entry, loaded: Entry) -> Entry:
+    """`dcp.load` fills tensors in place, but puts all else under the text of an entry's number."""
+    return {**entry} | {
+        key: _overlaid(entry[key], value) if type(value) is type(entry.get(key)) is dict else value
+        for key, value in (loaded.items() if loaded is not entry else ())
+    }
 
 
 def merge_groups(pipeline: Pipeline, saved: Sequence[Mapping[str, Any]]) -> list[Entry]:

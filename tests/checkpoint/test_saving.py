@@ -1,0 +1,237 @@
+"""A save is published whole or not at all, in the foreground or the background."""
+
+import errno
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import distopt
+from distopt import CheckpointError
+from distopt.checkpoint import folder, saving, writer
+from tests.checkpoint.runs import SETUPS, SHARDED, Run, Zoo, assert_identical, barrier
+from tests.ranks import on_ranks, rank, run
+from tests.runtime.oracle import FORWARD, OVERLAP, Pair, build, loss_of
+
+
+def names(root):
+    barrier()
+    return sorted(os.listdir(root))
+
+
+def full_disk(patch, name, room):
+    """Files whose name starts with `name` take only so many bytes."""
+
+    class Full:
+        def __init__(self, file):
+            self.file = file
+
+        def __getattr__(self, attribute):
+            return getattr(self.file, attribute)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self.file.close()
+
+        def write(self, data):
+            if self.file.tell() + len(data) > room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return self.file.write(data)
+
+    def open_(path, mode):
+        file = Path(path).open(mode)  # noqa: SIM115
+        return Full(file) if Path(path).name.startswith(name) else file
+
+    patch.setattr(writer, "open", open_, raising=False)
+
+
+@on_ranks(2)
+def test_keep_leaves_the_newest_and_whatever_is_not_a_checkpoint(tmp_path):
+    pair, root = Pair(SHARDED), tmp_path / "new" / "folder"
+    assert distopt.latest(root) is None
+    barrier()
+    first = distopt.save(str(root), pair.model, pair.optimizer)
+    (root / "checkpoint-000000").mkdir(exist_ok=True)
+    (root / "notes").touch()
+    pair.train(1)
+    distopt.save(root, pair.model, pair.optimizer, keep=2)
+    # Newest means last saved, also after a step back.
+    distopt.load(first, pair.model, pair.optimizer)
+    last = distopt.save(root, pair.model, pair.optimizer, keep=2)
+    assert names(root) == ["checkpoint-000000", "checkpoint-000002", "checkpoint-000003", "notes"]
+    assert distopt.latest(root) == last == root / "checkpoint-000003"
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.parametrize("file", ["__1_0.distcp", ".metadata"])
+def test_a_full_disk_fails_every_rank_and_keeps_the_previous_checkpoint(file, blocking, tmp_path):
+    first = Run().train(1)
+    good, expected = first.save(tmp_path), first.everything()
+    with pytest.MonkeyPatch.context() as patch:
+        full_disk(patch, file, room=6000)
+        with pytest.raises(CheckpointError, match=rf"On rank \d: .*No space left on device.*{file}"):
+            first.train(1).save(tmp_path, keep=1, blocking=blocking).wait()
+    assert names(tmp_path) == [good.name]
+    first.load(distopt.latest(tmp_path))
+    assert_identical(first.everything(), expected)
+    result = first.train(1).save(tmp_path, keep=1, blocking=blocking)
+    assert [(result if blocking else result.wait()).name] == names(tmp_path) == ["checkpoint-000002"]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_is_killed_while_saving_leaves_the_previous_checkpoint(victim, tmp_path):
+    def die():
+        first = Run().train(1)
+        first.save(tmp_path)
+        expected = first.everything()["model"]
+        if rank() == victim:
+            # The first rank dies with everything written, and the second before it writes anything.
+            module, name = (saving, "write_parts") if victim else (folder, "_sync")
+            setattr(module, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        with pytest.raises(distopt.CommunicationError, match="to save a checkpoint"):
+            first.train(1).save(tmp_path, keep=1)
+        return expected
+
+    def resume():
+        second = Run(seed=1)
+        second.load(distopt.latest(tmp_path))
+        assert_identical(second.everything()["model"], expected)
+        second.save(tmp_path)
+        assert names(tmp_path) == ["checkpoint-000001", "checkpoint-000002"]
+
+    expected = run(2, die, may_die=[victim])[1 - victim]
+    run(1, resume)
+
+
+def test_everything_is_on_the_disk_before_it_is_published_and_old_ones_go_after(tmp_path, monkeypatch):
+    pair, events = Pair(), []
+    distopt.save(tmp_path, pair.model, pair.optimizer)
+    fsync, rename = os.fsync, Path.rename
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd)[1::5]), fsync(fd)))
+    monkeypatch.setattr(Path, "rename", lambda a, b: (events.append((a.name, b.name)), rename(a, b))[1])
+    path = distopt.save(tmp_path, pair.model, pair.optimizer, keep=1)
+    published = next(index for index, event in enumerate(events) if event[1] == path.name)
+    # By inode and size: a file was synced once all of it had left Python's buffer.
+    assert {file.stat()[1::5] for file in (path, *path.iterdir())} <= set(events[:published])
+    assert events[published + 1][0] == tmp_path.stat().st_ino
+    assert events[published + 2][0] == "checkpoint-000001"
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("setup", ["forward", "unknown-masters"])
+def test_a_background_save_is_a_snapshot_and_training_goes_on_meanwhile(setup, tmp_path):
+    first, trained, write = Run(**SETUPS[setup]).train(), threading.Event(), saving.write_parts
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saving, "write_parts", lambda *args: trained.wait(60) and write(*args))
+        pending = first.save(tmp_path, blocking=False)
+        expected = first.train().everything()
+        assert not pending.done() and distopt.latest(tmp_path) is None
+        barrier()
+        trained.set()
+        assert pending.wait() == pending.path == distopt.latest(tmp_path) and pending.done()
+    second = Run(**SETUPS[setup], seed=1)
+    second.load(pending.path)
+    assert_identical(second.train().everything(), expected)
+
+
+@on_ranks(2)
+def test_background_saves_follow_each_other_and_close_waits_for_the_last(tmp_path):
+    first = Run()
+    for _ in range(3):
+        pending = first.train(1).save(tmp_path, blocking=False, keep=2)
+    first.optimizer.close()
+    assert pending.done() and names(tmp_path) == ["checkpoint-000002", "checkpoint-000003"]
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("then", ["save", "load", "close"])
+def test_a_background_failure_that_nobody_waits_for_surfaces_on_every_rank(then, tmp_path):
+    first = Run()
+    good = first.save(tmp_path)
+    calls = {
+        "save": lambda: first.save(tmp_path),
+        "load": lambda: first.load(good),
+        "close": first.optimizer.close,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        full_disk(patch, "__1", room=0)
+        first.save(tmp_path, blocking=False)
+        with pytest.raises(CheckpointError, match=r"background save.*No space left"):
+            calls[then]()
+    calls[then]()
+
+
+@on_ranks(2)
+def test_a_save_inside_a_window_raises_on_every_rank_and_names_flush(tmp_path):
+    pair = Pair(SHARDED | {"accumulate": {"steps": 3, "reduce": "last"}})
+    good = distopt.save(tmp_path, pair.model, pair.optimizer)
+    if rank() == 1:
+        loss_of(pair.model, 0).backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+        with pytest.raises(CheckpointError, match=r"flush\(\)"):
+            pair.optimizer.state_dict()
+    for call, path in ((distopt.save, tmp_path), (distopt.load, good)):
+        with pytest.raises(CheckpointError, match=r"On rank 1: An accumulation window is open.*flush\(\)"):
+            call(path, pair.model, pair.optimizer)
+    pair.optimizer.flush()
+    pair.follow([loss_of(pair.reference, 0)])
+    pair.check()
+    distopt.save(tmp_path, pair.model, pair.optimizer)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("strategy", [SHARDED, OVERLAP, FORWARD], ids=["kept", "overlap", "forward"])
+def test_a_save_between_backward_and_step_raises(strategy, tmp_path):
+    pair = Pair(strategy)
+    loss_of(pair.model, rank()).backward()
+    with pytest.raises(CheckpointError, match=r"step\(\)"):
+        distopt.save(tmp_path, pair.model, pair.optimizer)
+    pair.optimizer.step()
+    distopt.save(tmp_path, pair.model, pair.optimizer)  # `.grad` may still be set.
+    pair.follow(loss_of(pair.reference, other) for other in range(2))
+    pair.check()
+
+
+@on_ranks(2)
+def test_bad_arguments_on_one_rank_raise_on_all(tmp_path):
+    pair = Pair(SHARDED)
+    (tmp_path / "file").touch()
+    good = {"root": tmp_path / "root", "model": pair.model, "optimizer": pair.optimizer}
+    cases = [
+        (1, {"keep": 0}, "`keep` is 0"),
+        (1, {"keep": True}, "`keep` is True"),
+        (1, {"root": None}, "The root is None"),
+        (1, {"root": "s3://bucket/run"}, "Pass the path of a folder"),
+        (0, {"root": tmp_path / "file" / "below"}, "Not a directory"),
+        (1, {"root": tmp_path / "other"}, "Give every rank the same root"),
+        (1, {"blocking": False}, "differ in `blocking`"),
+        (1, {"model": Zoo()}, r"first\.weight is not in this model"),
+        (1, {"model": pair.model.state_dict()}, "Pass the model"),
+        (
+            0,
+            {"extra": {"scheduler": torch.optim.lr_scheduler.StepLR(pair.plain, 1)}},
+            "`extra` cannot.*StepLR",
+        ),
+        (1, {"rank_extra": lambda: 0}, "`rank_extra` cannot"),
+    ]
+    for culprit, bad, message in cases:
+        with pytest.raises(CheckpointError, match=message):
+            distopt.save(**good | (bad if rank() == culprit else {}))
+    with pytest.raises(CheckpointError, match=r"Pass what distopt\.wrap\(\) returned"):
+        distopt.save(tmp_path, pair.model, pair.original)
+    with pytest.raises(distopt.DistoptError, match=r"not in the same call.*distopt\.save"):
+        pair.optimizer.check_replicas() if rank() else distopt.save(**good)
+    assert names(tmp_path / "root") == []
+    pair.train(1)
+    with pytest.raises(CheckpointError, match="a checkpoint itself"):
+        distopt.save(distopt.save(**good), pair.model, pair.optimizer)
+    pair.optimizer.close()
+    with pytest.raises(distopt.DistoptError, match="closed"):
+        distopt.save(**good | {"model": build()})
