@@ -17,6 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from distopt.runtime import packer
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "distopt.runtime.wrap"])
 _pools = {}
@@ -37,6 +39,8 @@ def _serve(index, size, store, pipe):
     if size > 1:
         timeout = timedelta(seconds=TIMEOUT_S)
         dist.init_process_group("gloo", f"file://{store}", rank=index, world_size=size, timeout=timeout)
+    # Test models are tiny. This sends their larger tensors the way of a real model's.
+    packer.LOOSE_NUMEL = 200
     gc.freeze()
     while True:
         try:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from distopt.plan.layout import ITEM_BYTES, BucketPlan, ParamSpec, Setting, make_buckets
+from distopt.plan.layout import ITEM_BYTES, BucketPlan, ParamSpec, Setting, align, make_buckets
 from distopt.plan.policy import Policy
 from distopt.strategy import format_ranks
 
@@ -39,7 +39,12 @@ class Plan:
     @cached_property
     def unsharded_state_bytes(self) -> int:
         """What each rank would hold without sharding."""
-        return sum(self._numel(bucket) * self._state_per_element(bucket) for bucket in self._buckets)
+        sizes = (
+            align(bucket.slots[-1].stop) if not bucket.sparse else bucket.size for bucket in self._buckets
+        )
+        return sum(
+            size * self._state_per_element(bucket) for size, bucket in zip(sizes, self._buckets, strict=True)
+        )
 
     @cached_property
     def sent_bytes(self) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.optim import Optimizer
 
 from distopt import kernels
 from distopt.errors import DistoptError, StrategyError
@@ -12,11 +13,11 @@ from distopt.meta import Chain
 from distopt.meta.stage import Workload
 from distopt.plan import Plan, Setting
 from distopt.runtime.foreign import needs_everything
-from distopt.runtime.inventory import Inventory
+from distopt.runtime.inventory import Inventory, own_kernel
 from distopt.runtime.startup import Machine
 
-# On a CPU a bucket should stay in the cache from its copy to its update. An accelerator wants fewer calls.
-_AUTO_BUCKET_MB = {"cpu": 4.0}
+# Measured on a CPU: smaller buckets cost time per bucket, and larger ones memory. Elsewhere, DDP's size.
+_AUTO_BUCKET_MB = {"cpu": 8.0}
 _ACCELERATOR_BUCKET_MB = 25.0
 
 
@@ -37,9 +38,16 @@ class Assembly:
         policy = self.chain.policy
         return policy.sharded or set(policy.timing) != {"step"}
 
-    def kernel(self, dtype: str) -> Kernel:
+    def kernel(self, optimizer: Optimizer, dtype: str) -> Kernel:
         job = self.chain.job
-        name: str = job.settings[self.rank].kernel
+        name: str
+        name, own = job.settings[self.rank].kernel, own_kernel(optimizer)
+        if "auto" not in (name, own) and name != own:
+            message = (
+                f"{type(optimizer).__name__} was built with kernel={own!r}. Name the kernel in one place."
+            )
+            raise job.refusal("kernel", message, [self.rank])
+        name = own if name == "auto" else name
         if name == "auto" and not self.chain.policy.sharded:
             # Every rank computes every element, so all must round alike.
             first, *others = (machine.kernels[dtype] for machine in self.machines)
@@ -55,9 +63,12 @@ class Assembly:
         workload = Workload(specs, inventory.stage_groups(), inventory.ddp is not None, self.comm_hook)
         chain.check(workload)
         notes = [*inventory.notes, *self._check_unknown(inventory)]
-        known = sorted({spec.dtype for spec in workload.optimized if spec.states is not None})
+        known = sorted({(s.optimizer or 0, s.dtype) for s in workload.optimized if s.states is not None})
         if known:
-            notes.append(f"Kernel: {', '.join(f'{self.kernel(dtype).name} for {dtype}' for dtype in known)}.")
+            choices = (
+                f"{self.kernel(inventory.optimizers[i], dtype).name} for {dtype}" for i, dtype in known
+            )
+            notes.append(f"Kernel: {', '.join(dict.fromkeys(choices))}.")
         elif job.settings[self.rank].kernel != "auto":
             raise job.refusal(
                 "kernel", "this optimizer does its own arithmetic. Remove the key.", [self.rank]

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from distopt.kernels.interface import Kernel
 from distopt.plan import BucketPlan, ParamSpec
+from distopt.runtime.dense import DenseReducer
 from distopt.runtime.foreign import ForeignUpdater
 from distopt.runtime.hyper import Order
 from distopt.runtime.memory import Form
-from distopt.runtime.reducer import DenseReducer, Reducer
+from distopt.runtime.reducer import Reducer
 from distopt.runtime.site import Site
 from distopt.runtime.sparse import RowGather, RowReducer, RowUpdater
 from distopt.runtime.updater import FlatUpdater, Updater

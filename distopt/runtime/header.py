@@ -77,9 +77,8 @@ def require_same_call(site: Site, rows: np.ndarray, ddp: bool) -> None:
         )
     if mixed and ddp:
         raise Disagreement(
-            f"{site.ranks(np.flatnonzero(rows['op'] != Op.BACKWARD))} skipped a backward that the others ran, "
-            "which DDP's own collectives do not allow. "
-            "Run forward on every rank and use "
+            f"{site.ranks(np.flatnonzero(rows['op'] != Op.BACKWARD))} skipped a backward that the others "
+            "ran, which DDP's own collectives do not allow. Run forward on every rank and use "
             "optimizer.backward(loss, weight=0), or pass the plain module to wrap()."
         )
 

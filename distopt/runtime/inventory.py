@@ -41,6 +41,11 @@ def named_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name.replace("_orig_mod.", ""): param for name, param in module.named_parameters()}
 
 
+def own_kernel(optimizer: Optimizer) -> str:
+    """The `kernel` argument of a class in `distopt.optim`."""
+    return getattr(optimizer, "kernel", "auto") if rule_for(optimizer) else "auto"
+
+
 def build_optimizer(block: schema.Optimizer, module: nn.Module, job: Job) -> Optimizer:
     """The optimizer of a strategy's block. Its groups are those listed, and then one for the rest."""
     rest = {

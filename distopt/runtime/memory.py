@@ -1,13 +1,10 @@
 """Flat buffers, the views that give their ranges a parameter's shape, and copies to the host."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from distopt.plan import Slot
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -27,10 +24,6 @@ class Form:
 
     def view(self, flat: Tensor) -> Tensor:
         return torch.view_as_complex(self.real(flat)) if self.complex else self.real(flat)
-
-
-def real_views(flat: Tensor, slots: Sequence[Slot], forms: Sequence[Form]) -> list[Tensor]:
-    return [form.real(flat[slot.start : slot.stop]) for slot, form in zip(slots, forms, strict=True)]
 
 
 def with_own_storage(flat: Tensor, start: int, stop: int) -> Tensor:

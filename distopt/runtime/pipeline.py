@@ -58,10 +58,10 @@ class Pipeline:
         self.plan, self.buckets, new = plan, [], []
         for layout in plan._buckets:
             if layout not in existing:
-                known = layout.optimizer is not None and specs[layout.slots[0].param].states is not None
-                new.append(
-                    Bucket(layout, params, specs, site, self.assembly.kernel(layout.dtype) if known else None)
-                )
+                kernel = None
+                if layout.optimizer is not None and specs[layout.slots[0].param].states is not None:
+                    kernel = self.assembly.kernel(inventory.optimizers[layout.optimizer], layout.dtype)
+                new.append(Bucket(layout, params, specs, site, kernel))
             self.buckets.append(existing.get(layout) or new[-1])
         self._assign_twins(new)
         if self.feed is not None:

@@ -1,11 +1,12 @@
 """One reduction of all buckets, which every rank joins: from its backward, or from a call that waits for it.
 
 header    what each rank is doing, and with what weight        posted at the first gradient
-buckets   in the common schedule, as each becomes ready        on the lane; backward never waits
+buckets   in the common schedule, as each becomes ready        on the lane, beside backward
 trailer   which parameters were used, and when each arrived    posted when backward ends
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from distopt.errors import DistoptError
+from distopt.plan.layout import ITEM_BYTES
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.consumed import add_gradients
 from distopt.runtime.header import Op
@@ -24,6 +26,9 @@ from distopt.runtime.opening import Opening
 from distopt.runtime.reducer import Terms
 from distopt.runtime.window import Window
 from distopt.transport import Pending
+
+_IN_FLIGHT_BYTES = 16 << 20
+_PATIENCE_S = 0.05
 
 
 class Round:
@@ -46,6 +51,8 @@ class Round:
         self._arrivals = self._next = 0
         self._launched = [False] * len(window.buckets)
         self._opened: Ticket | None = None
+        self._in_flight: deque[tuple[Ticket, int]] = deque()
+        self._allowance = _IN_FLIGHT_BYTES
         self._reduced: list[Bucket] = []
         self._gathers: list[Pending] = []
         self._trailer: Callable[[], np.ndarray] | None = None
@@ -85,6 +92,7 @@ class Round:
                 return  # Its update needs the trailer, for which only a thread can wait.
             self._launch(schedule[self._next])
             self._next += 1
+            self._hold_back()
 
     def _open(self) -> None:
         if self._opened is None:
@@ -114,7 +122,21 @@ class Round:
         if self.updates:
             bucket.touch(self.opening.live[bucket.indices])
         lane.borrow(grads)
-        lane.submit(partial(self._process, position, grads))
+        ticket = lane.submit(partial(self._process, position, grads))
+        self._in_flight.append((ticket, bucket.plan.size * ITEM_BYTES[bucket.plan.dtype]))
+
+    def _hold_back(self) -> None:
+        """Let the lane catch up, so that few gradients are alive at once and it finds them in the cache.
+
+        The peers may be waiting for this rank inside a collective of the model's own, so the wait is short,
+        and each one that runs out doubles the allowance. Timing thus decides memory, and never a result.
+        """
+        flying = self._in_flight
+        while len(flying) > 1 and (flying[0][0].done.is_set() or sum(n for _, n in flying) > self._allowance):
+            if flying[0][0].done.wait(_PATIENCE_S):
+                flying.popleft()
+            else:
+                self._allowance *= 2
 
     def finish(self, failed: bool = False) -> int:
         """Send what is left, and wait for all of it. Returns a rank whose backward `failed`, or -1."""

@@ -19,7 +19,7 @@ from distopt.meta.stage import Job
 from distopt.plan.layout import ITEM_BYTES
 from distopt.runtime.header import difference
 from distopt.runtime.hyper import comparable
-from distopt.runtime.inventory import Inventory
+from distopt.runtime.inventory import Inventory, own_kernel
 from distopt.runtime.memory import Form
 from distopt.runtime.replica import Buffers, fingerprint
 from distopt.runtime.site import digest
@@ -146,6 +146,7 @@ def describe_work(inventory: Inventory) -> dict[str, Any]:
     description: dict[str, Any] = {
         "the use of DDP": inventory.ddp is not None,
         "the optimizer": [type(optimizer).__name__ for optimizer in inventory.optimizers],
+        "the optimizer's kernel": list(map(own_kernel, inventory.optimizers)),
         "the device": inventory.params[0].device.type,
     }
     specs = {id(param): spec for param, spec in zip(inventory.params, inventory.specs, strict=True)}

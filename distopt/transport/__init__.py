@@ -3,13 +3,13 @@
 import torch
 import torch.distributed as dist
 
-from distopt.transport.base import Pending, Transport
+from distopt.transport.base import Pending, Spans, Transport
 from distopt.transport.collective import Collective
 from distopt.transport.control import Control
 from distopt.transport.group import Group
 from distopt.transport.p2p import PointToPoint
 
-__all__ = ["Control", "Group", "Pending", "Transport", "availability", "choose", "connect"]
+__all__ = ["Control", "Group", "Pending", "Spans", "Transport", "availability", "choose", "connect"]
 
 
 def availability() -> dict[str, str | None]:

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from distopt.transport.group import Group, Message
 
+Spans = Sequence[tuple[int, Tensor]]
+"""Tensors that stand for a flat buffer from their offsets on. All ranks divide it alike."""
+
 
 class Pending:
     def __init__(self, messages: Iterable[Message] = ()) -> None:
@@ -24,17 +27,28 @@ class Transport(ABC):
     `what` names the data in error messages.
     """
 
+    takes_spans = False
+    """Whether the data to sum may be given as `spans`, which saves copying it into `flat` first."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
 
     @abstractmethod
     def reduce_scatter(
-        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], out: Tensor, what: str
+        self,
+        flat: Tensor,
+        cuts: Sequence[int],
+        factors: Sequence[float],
+        out: Tensor,
+        what: str,
+        spans: Spans = (),
     ) -> None:
         """Write the weighted sum of this rank's part to `out`, which may be wider. `flat` is spoiled."""
 
     @abstractmethod
-    def all_reduce(self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str) -> None:
+    def all_reduce(
+        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str, spans: Spans = ()
+    ) -> None:
         """Replace `flat` with the weighted sum, which has the same bits on every rank."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distopt._compat.distributed import all_gather_single, reduce_scatter_single
-from distopt.transport.base import Pending, Transport
+from distopt.transport.base import Pending, Spans, Transport
 
 
 def _even(cuts: Sequence[int]) -> bool:
@@ -32,7 +32,13 @@ class Collective(Transport):
             flat.mul_(factor)
 
     def reduce_scatter(
-        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], out: Tensor, what: str
+        self,
+        flat: Tensor,
+        cuts: Sequence[int],
+        factors: Sequence[float],
+        out: Tensor,
+        what: str,
+        spans: Spans = (),
     ) -> None:
         group = self.group
         self._weigh(flat, factors)
@@ -49,7 +55,9 @@ class Collective(Transport):
         if result is not out:
             out.copy_(result)
 
-    def all_reduce(self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str) -> None:
+    def all_reduce(
+        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str, spans: Spans = ()
+    ) -> None:
         self._weigh(flat, factors)
         self.sum(flat, what)
 

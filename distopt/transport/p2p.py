@@ -5,15 +5,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distopt.transport.base import Pending, Transport
+from distopt.transport.base import Pending, Spans, Transport
 from distopt.transport.group import Group
 
 # Messages with one tag arrive in the order in which they were sent.
 _GRADIENTS, _PARTS, _SUMS = range(3)
 
 
+def _within(spans: Spans, start: int, stop: int) -> list[tuple[slice, Tensor]]:
+    """What the spans have of a range, each with its place in that range."""
+    bounds = ((offset, span, max(start, offset), min(stop, offset + len(span))) for offset, span in spans)
+    return [
+        (slice(low - start, high - start), span[low - offset : high - offset])
+        for offset, span, low, high in bounds
+        if low < high
+    ]
+
+
 class PointToPoint(Transport):
-    """An owner adds the parts in the order of their ranks, in fp32 or wider."""
+    """An owner adds the others' parts to its own in the order of their ranks, in fp32 or wider."""
+
+    takes_spans = True
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -27,48 +39,59 @@ class PointToPoint(Transport):
         return self._buffers[purpose][:size].view(dtype)
 
     def reduce_scatter(
-        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], out: Tensor, what: str
+        self,
+        flat: Tensor,
+        cuts: Sequence[int],
+        factors: Sequence[float],
+        out: Tensor,
+        what: str,
+        spans: Spans = (),
     ) -> None:
-        group, me = self.group, self.group.rank
-        own = flat[cuts[me] : cuts[me + 1]]
-        numel, in_place = own.numel(), out.data_ptr() == own.data_ptr()
+        group, me, numel = self.group, self.group.rank, out.numel()
+        spans = spans or [(0, flat)]
         total = out if out.dtype.itemsize >= 4 else self._buffer("sum", numel, torch.float32, out.device)
+        senders = [peer for peer in range(group.size) if peer != me and factors[peer]]
+        inbox = self._buffer("inbox", numel * len(senders), flat.dtype, flat.device).view(len(senders), numel)
 
-        senders = [peer for peer in range(group.size) if peer != me and factors[peer] and numel]
-        # The first part lands where the sum will be, if it can.
-        parts = {senders[0]: total} if senders and not in_place and total.dtype == flat.dtype else {}
-        rest = senders[len(parts) :]
-        if rest:
-            inbox = self._buffer("inbox", numel * len(rest), flat.dtype, flat.device)
-            parts.update(zip(rest, inbox.split(numel), strict=True))
-        arrivals = {peer: group.receive(part, peer, _GRADIENTS, what) for peer, part in parts.items()}
+        sums = []
+        for place, own in _within(spans, cuts[me], cuts[me + 1]):
+            target, parts = total[place], dict(zip(senders, inbox[:, place], strict=True))
+            first = [me] if factors[me] else []
+            if senders and target.dtype == own.dtype and target.data_ptr() != own.data_ptr():
+                # The first part lands where the sum will be. Swapping the first two terms changes no sum.
+                parts[senders[0]] = target
+                order = [senders[0], *first, *senders[1:]]
+            else:
+                order = [*first, *senders]
+            arrivals = {peer: group.receive(part, peer, _GRADIENTS, what) for peer, part in parts.items()}
+            sums.append((target, order, parts | {me: own}, arrivals))
         departures = Pending(
-            group.send(flat[cuts[peer] : cuts[peer + 1]], peer, _GRADIENTS, what)
-            for peer in group.peers()
-            if factors[me] and cuts[peer] < cuts[peer + 1]
+            group.send(part, peer, _GRADIENTS, what)
+            for peer in (group.peers() if factors[me] else ())
+            for _, part in _within(spans, cuts[peer], cuts[peer + 1])
         )
 
-        if factors[me]:
-            parts = {me: own, **parts} if in_place else {**parts, me: own}
-        if not parts:
-            total.zero_()
-        for position, (rank, part) in enumerate(parts.items()):
-            if rank != me:
-                arrivals[rank].wait()
-            if position:
-                total.add_(part, alpha=factors[rank])
-                continue
-            if part.data_ptr() != total.data_ptr():
-                total.copy_(part)
-            if factors[rank] != 1:
-                total.mul_(factors[rank])
+        for target, order, parts, arrivals in sums:
+            if not order:
+                target.zero_()
+            for rank in order:
+                if rank != me:
+                    arrivals[rank].wait()
+                if rank != order[0]:
+                    target.add_(parts[rank], alpha=factors[rank])
+                elif parts[rank].dtype != target.dtype:
+                    target.copy_(parts[rank]).mul_(factors[rank])
+                elif factors[rank] != 1 or parts[rank].data_ptr() != target.data_ptr():
+                    torch.mul(parts[rank], factors[rank], out=target)
         if total is not out:
             out.copy_(total)
         departures.wait()
 
-    def all_reduce(self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str) -> None:
+    def all_reduce(
+        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str, spans: Spans = ()
+    ) -> None:
         me = self.group.rank
-        self.reduce_scatter(flat, cuts, factors, flat[cuts[me] : cuts[me + 1]], what)
+        self.reduce_scatter(flat, cuts, factors, flat[cuts[me] : cuts[me + 1]], what, spans)
         self.gather(flat, cuts, what).wait()
 
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:

@@ -177,7 +177,7 @@ def assert_same_weights(model, reference, **tolerance):
 
 def bits(model):
     return b"".join(
-        bytes(p.detach().contiguous().view(-1).view(torch.uint8).numpy())
+        bytes(p.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
         for p in model.parameters()
         if p.numel()
     )

@@ -98,6 +98,16 @@ def test_distopts_own_classes(name, mode):
     assert "does not know" not in str(pair.optimizer.plan)
 
 
+@on_ranks(2)
+def test_their_kernel_argument_is_applied_or_refused():
+    def make(params):
+        return distopt.optim.AdamW(params, kernel="foreach")
+
+    assert "Kernel: foreach" in str(Pair(MODES["stage2"], make).optimizer.plan)
+    with pytest.raises(distopt.StrategyError, match="in one place"):
+        Pair({"kernel": "fused"}, make)
+
+
 def muon_with_adamw(params):
     params = list(params)
     matrices, rest = [p for p in params if p.ndim == 2], [p for p in params if p.ndim != 2]
