@@ -1,15 +1,32 @@
-"""Rewrite the key reference in strategy.md from the schema: python docs/generate.py"""
+"""Rewrite the parts of the docs that come from the code: python docs/generate.py"""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from distopt.strategy import schema
+from distopt import StrategyError
+from distopt.meta import Chain
+from distopt.strategy import Place, Strategy, resolve, schema
 from distopt.strategy.problems import BOUNDS
 
 PAGE = Path(__file__).with_name("strategy.md")
 MARKER = "<!-- The rest of this page comes from distopt/strategy/schema.py: run docs/generate.py. -->\n"
+STAGES_PAGE = Path(__file__).with_name("stages.md")
+STAGES_MARKER = "<!-- This table comes from the stages' own checks: run docs/generate.py. -->\n"
 
+_STAGES: dict[str, dict[str, Any]] = {
+    "accumulate": {"accumulate": {"steps": 2}},
+    "master weights": {"precision": {"master_weights": True}},
+    "reduce_dtype": {"precision": {"reduce_dtype": "bf16"}},
+    "loss_scale": {"precision": {"loss_scale": "dynamic"}},
+    "skip_nonfinite": {"skip_nonfinite": {}},
+    "clip": {"clip": {"max_norm": 1}},
+    "lars": {"lars": {}},
+    "sharded": {"sharded": {}},
+    "overlap: backward": {"overlap": {"into": "backward"}},
+    "overlap: forward": {"overlap": {"into": "forward"}},
+    "local_sgd": {"local_sgd": {"steps": 2}},
+}
 _TYPES = {"number": "number", "integer": "whole number", "boolean": "`true`, `false`"}
 _NAMED = {
     "ParameterSelector": "[selectors](#selecting-parameters)",
@@ -75,5 +92,26 @@ def page() -> str:
     return head + MARKER + "\n" + "\n\n".join(sections) + "\n"
 
 
+def combine(first: dict[str, Any], second: dict[str, Any]) -> str:
+    """Whether the chain accepts the two together. Two values of one key can only be on different ranks."""
+    by_rank = "overlap" in first and "overlap" in second
+    merged = {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
+    strategy = Strategy({**first, "ranks": {0: second}} if by_rank else merged)
+    try:
+        Chain(resolve(strategy, [Place(rank, rank, 0) for rank in range(2)], 2))
+    except StrategyError:
+        return "**no**"
+    return "by rank" if by_rank else "yes"
+
+
+def stages_page() -> str:
+    rows = [["", *_STAGES], ["---"] * (len(_STAGES) + 1)]
+    for name, stage in _STAGES.items():
+        rows.append([name, *("" if other is stage else combine(stage, other) for other in _STAGES.values())])
+    head = STAGES_PAGE.read_text(encoding="utf-8").partition(STAGES_MARKER)[0]
+    return head + STAGES_MARKER + "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    STAGES_PAGE.write_text(stages_page(), encoding="utf-8")

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from distopt import Strategy, StrategyError
-from docs.generate import PAGE, page
+from docs.generate import PAGE, STAGES_PAGE, page, stages_page
 from tests.strategy.helpers import resolved
 
 TEXT = PAGE.read_text(encoding="utf-8")
@@ -12,6 +12,10 @@ EXAMPLE = re.search(r"```yaml\n(.*?)```", TEXT, re.DOTALL)[1]
 
 def test_the_reference_is_current():
     assert page() == TEXT, "Run python docs/generate.py."
+
+
+def test_the_table_of_combinations_is_current():
+    assert stages_page() == STAGES_PAGE.read_text(encoding="utf-8"), "Run python docs/generate.py."
 
 
 def test_the_example_means_what_it_says(write):
