@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from tests.launch.commands import torchrun
 
@@ -19,3 +20,20 @@ def test_the_language_model_learns(command):
 def test_lars_learns_the_digits():
     output = torchrun("launch/train_digits_lars.py", "--epochs", 4)
     assert float(re.search(r"epoch 4: test accuracy (\S+)", output)[1]) > 0.93
+
+
+@pytest.mark.timeout(600)
+def test_fine_tuning_distilgpt2_gives_ddps_losses():
+    try:
+        snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"The model cannot be downloaded: {error}")
+
+    def losses(*arguments):
+        output = torchrun("launch/finetune_distilgpt2.py", "--tokens=8", "--updates=3", *arguments)
+        return [float(loss) for loss in re.findall(r"^update \d+: loss (\S+)", output, re.MULTILINE)]
+
+    expected = losses("--dtype=float32", "--with-ddp")
+    assert len(expected) == 3
+    assert losses("--dtype=float32") == pytest.approx(expected, abs=2e-4)
+    assert losses() == pytest.approx(expected, abs=0.3)
