@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -190,7 +191,13 @@ class LARSRule(SGDRule):
     numeric = (*SGDRule.numeric, "trust_coeff", "eps")
 
     def trust(self, group: Group) -> Trust:
-        return _group_trust(self.options(group), group, _read(group, "eps"))
+        options = self.options(group)
+        if isinstance(options.dampening, Tensor):  # It cannot be read now, but `validate` has read it.
+            options = replace(options, dampening=0.0)
+        return _group_trust(options, group, _read(group, "eps"))
+
+    def validate(self, group: Group) -> None:
+        super().validate({**group, "dampening": number("dampening", group.get("dampening", 0.0))})
 
 
 class LAMBRule(AdamRule):

@@ -12,6 +12,7 @@ from distopt.functional import scripted
 from distopt.functional.rules import AdagradRule, AdamRule, Rule, SGDRule
 from distopt.functional.scripted import Flags, Numbers, States
 from distopt.functional.update import Update, check_implementation, complete_state
+from distopt.kernels.checks import check_params
 from distopt.kernels.interface import ArgumentError
 
 _RULES: dict[str, Rule] = {rule.name: rule for rule in (AdamRule(), AdagradRule(), SGDRule())}
@@ -19,13 +20,13 @@ _RULES: dict[str, Rule] = {rule.name: rule for rule in (AdamRule(), AdagradRule(
 
 def start(rule: str, params: list[Tensor], numbers: Numbers, flags: Flags, allow_empty: bool) -> States:
     """Validate the arguments, and return the first state."""
-    if len(params) == 0 and not allow_empty:
-        raise ArgumentError("The optimizer got an empty parameter list. Pass at least one tensor.")
     states = torch.jit.annotate(dict[Tensor, dict[str, Tensor]], {})
     if torch.jit.is_scripting():
         scripted.validate(numbers, flags)
     else:
         _start_eagerly(rule, params, states, numbers, flags)
+    if len(params) == 0 and not allow_empty:
+        raise ArgumentError("The optimizer got an empty parameter list. Pass at least one tensor.")
     return states
 
 
@@ -55,6 +56,7 @@ def _group(numbers: Numbers, flags: Flags) -> dict[str, Any]:
 
 @torch.jit.unused
 def _start_eagerly(rule: str, params: list[Tensor], states: States, numbers: Numbers, flags: Flags) -> None:
+    check_params(params)
     group = _group(numbers, flags)
     _RULES[rule].validate(group)
     check_implementation(group, "auto")

@@ -17,7 +17,7 @@ from distopt.kernels.checks import check, expect_like
 from distopt.kernels.interface import ArgumentError, Batch, Kernel, Scalar, Scaling, is_zero, state_names
 from distopt.kernels.operands import scalar
 from distopt.kernels.reference import ReferenceKernel
-from distopt.kernels.scalars import snapshot
+from distopt.kernels.scalars import check_form, snapshot
 
 Entry = dict[str, Any]
 States = MutableMapping[Tensor, Entry]
@@ -55,6 +55,9 @@ def complete_state(rule: Rule, group: Group, params: list[Tensor], states: State
                 entry[name] = torch.full_like(param, fill, requires_grad=False)
                 if name == "momentum_buffer":
                     entry["step"].zero_()  # The first gradient enters undamped, whenever it comes.
+            elif name == "sum" and isinstance(entry[name], Tensor) and imported["step"] == 0:
+                # Adagrad's sums exist from the start, and the model may have been moved or cast since.
+                entry[name] = entry[name].to(param.device, param.dtype)
             elif isinstance(entry[name], Tensor) and param.dim() == 0:
                 entry[name] = entry[name].to(param.device)
 
@@ -83,6 +86,8 @@ class Update:
             grads = [grad for grad in grads if grad is not None]
         if not params:
             return
+        if found_inf is not None:
+            check_form("found_inf", found_inf)
         scalars = [None if grad_scale is None else snapshot("grad_scale", grad_scale), found_inf]
         with torch.set_grad_enabled(self.differentiable):
             # Looking at each entry first would cost more than updating a small tensor does.
@@ -142,12 +147,16 @@ class Update:
         return batches, scatters
 
     def _check_sparse(self) -> None:
-        if self.rule.name == "adam" or self.trust is not None:
+        if self.rule.name == "adam":
             raise ArgumentError(
                 "Only Adagrad and SGD support sparse gradients. Use one of them, or build the embedding with "
                 "sparse=False."
             )
-        if not is_zero(self.options.weight_decay):
+        if self.trust is not None and not self.group.get("exclude"):
+            raise ArgumentError(
+                "A trust ratio takes no sparse gradients. Put the embedding in a group with exclude=True."
+            )
+        if self.trust is None and not is_zero(self.options.weight_decay):
             raise ArgumentError(
                 "The weight_decay option is not compatible with sparse gradients. Put the embedding in a "
                 "group with weight_decay=0."

@@ -1,6 +1,6 @@
 """What must hold for a batch before a kernel writes to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import suppress
 from operator import attrgetter
 
@@ -25,6 +25,20 @@ def check(options: Options, batch: Batch, scaling: Scaling) -> None:
         batch.cache["checked"] = names
     if batch.params:
         check_scaling(scaling, batch.params[0].device)
+
+
+def check_params(params: list[Tensor]) -> None:
+    """A parameter that is listed twice would be updated by two threads at once."""
+    if isinstance(params, Tensor) or not isinstance(params, Sized):
+        raise ArgumentError(f"params is a {type(params).__name__}. Pass a list of tensors.")
+    first: dict[int, int] = {}
+    for index, param in enumerate(params):
+        if not isinstance(param, Tensor):
+            raise ArgumentError(f"params[{index}] is a {type(param).__name__}. Pass a list of tensors.")
+        if first.setdefault(id(param), index) != index:
+            raise ArgumentError(
+                f"params[{index}] is params[{first[id(param)]}] again. List each tensor once."
+            )
 
 
 def check_scaling(scaling: Scaling, device: torch.device) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distopt.kernels.builders import select
+from distopt.kernels.checks import check_params
 from distopt.kernels.interface import AdamOptions, ArgumentError, Batch, Scalar, Scaling
 from distopt.kernels.operands import scalar
 from distopt.kernels.scalars import snapshot
@@ -20,7 +21,7 @@ class AdamOp:
     def multi_tensor_adam(
         self,
         chunk_size: int,
-        noop_flag: Tensor | None,
+        noop_flag: Tensor | int | None,
         tensor_lists: Sequence[Sequence[Tensor]],
         lr: Scalar,
         beta1: Scalar,
@@ -37,6 +38,8 @@ class AdamOp:
         adds it to the gradient. A `noop_flag` that is not 0 skips the step. The kernels choose their own
         chunks, so `chunk_size` changes nothing.
         """
+        if any(isinstance(column, Tensor) for column in tensor_lists):
+            raise ArgumentError("tensor_lists holds a bare tensor. Put it in a list.")
         if len(tensor_lists) != 4 or len(set(map(len, tensor_lists))) != 1:
             raise ArgumentError(
                 f"Got lists of {list(map(len, tensor_lists))} tensors. "
@@ -55,9 +58,10 @@ class AdamOp:
         grads, params, exp_avgs, exp_avg_sqs = map(list, tensor_lists)
         if not params:
             return
+        check_params(params[:1])  # The kernel checks the others against this one.
         device = params[0].device
         steps = [scalar(step, device).float()] * len(params)
-        skip = None if noop_flag is None else noop_flag.any().to(device, torch.float32)
+        skip = None if noop_flag is None else torch.as_tensor(noop_flag).any().to(device, torch.float32)
         batch = Batch(params, grads, {"exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}, steps)
         with torch.no_grad():
             select(self._kernel, device, params[0].dtype).update(options, batch, Scaling(found_inf=skip))

@@ -1,4 +1,4 @@
-"""The rules in ATen's multi-tensor operators: a few launches per batch, on any device."""
+"""The rules in ATen's multi-tensor operators, on any device."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -179,7 +179,9 @@ def _with_momentum(options: SGDOptions, run: _Run, d: Tensors) -> Tensors:
 
 
 def _squares(tensors: Tensors) -> Tensor:
-    return torch.stack(ops.foreach_norm(tensors, 2, dtype=widest(tensors[0].device))).square()
+    norms: Any = torch.stack(ops.foreach_norm(tensors, 2, dtype=widest(tensors[0].device)))
+    # The norms of DTensors are still spread over the ranks.
+    return (norms.full_tensor() if hasattr(norms, "full_tensor") else norms).square()
 
 
 class ForeachKernel(AtenKernel):

@@ -10,6 +10,11 @@ from torch import Tensor
 State = dict[str, Tensor]
 
 
+def decay(w: Tensor, weight_decay: Tensor) -> Tensor:
+    """Their product, except that no decay is also none for an infinite weight, such as a mask."""
+    return weight_decay * torch.where(w.isinf() & (weight_decay == 0), 0.0, w)
+
+
 def adam(
     w: Tensor,
     g: Tensor,
@@ -26,7 +31,7 @@ def adam(
     if decoupled:
         w = w * (1 - lr * weight_decay)
     else:
-        g = g + weight_decay * w
+        g = g + decay(w, weight_decay)
     state = adam_moments(g, state, beta1, beta2)
     return w - lr * adam_direction(state, t, beta1, beta2, eps, bias_correction), state
 
@@ -58,7 +63,7 @@ def debias(beta: Tensor, t: Tensor) -> Tensor:
 def adagrad(
     w: Tensor, g: Tensor, state: State, lr: Tensor, eps: Tensor, weight_decay: Tensor
 ) -> tuple[Tensor, State]:
-    g = g + weight_decay * w
+    g = g + decay(w, weight_decay)
     state = adagrad_sum(g, state)
     return w - lr * adagrad_direction(g, state, eps), state
 
@@ -88,7 +93,7 @@ def sgd(
     weight_decay: Tensor,
     nesterov: bool,
 ) -> tuple[Tensor, State]:
-    d, state = with_momentum(g + weight_decay * w, state, t, momentum, dampening, nesterov)
+    d, state = with_momentum(g + decay(w, weight_decay), state, t, momentum, dampening, nesterov)
     return w - lr * d, state
 
 

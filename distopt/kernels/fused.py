@@ -52,6 +52,8 @@ def _is_fusable(options: Options, batch: Batch) -> bool:
     # On 16-bit CPU tensors, these two operators are off by more than a rounding.
     if rule != "adam" and device.type == "cpu" and batch.grads[0].dtype in HALVES:
         return False
+    if any(map(Tensor.is_neg, batch.grads)):
+        return False  # The operators refuse lazily negated tensors.
     return ops.has_fused(rule, device) and is_flat(options, batch)
 
 

@@ -3,6 +3,8 @@
 It looks at every tensor on every call, so it holds no pointer that could go stale.
 """
 
+import os
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -32,6 +34,17 @@ _GRADS = 2
 _CPU = torch.device("cpu")
 
 Columns = tuple[list[Tensor] | None, ...]
+
+_forked = False
+
+
+def _note_fork() -> None:
+    """A child would wait for ever for its parent's OpenMP threads, so it starts its own."""
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class NativeKernel(Kernel):
@@ -93,7 +106,7 @@ class NativeKernel(Kernel):
             (self.reader, Tensor),
             self._number,
             torch.get_num_threads(),
-            self._openmp,
+            self._openmp and not _forked,
             _RULES[type(options)],
             passes,
         )
@@ -122,7 +135,9 @@ def _no_squares(batch: Batch) -> Tensor:
 
 def _pack(columns: Columns) -> Columns:
     """The same values in contiguous tensors, which are copies only where they have to be."""
-    return tuple(None if column is None else [x.contiguous() for x in column] for column in columns)
+    return tuple(
+        None if column is None else [x.contiguous().resolve_neg() for x in column] for column in columns
+    )
 
 
 def _unpack(packed: Columns, columns: Columns) -> None:

@@ -89,7 +89,7 @@ class ReferenceKernel(AtenKernel):
             u = (
                 slot.g
                 if isinstance(options, SGDOptions)
-                else self._direction(options, o, slot) + decay * slot.w
+                else self._direction(options, o, slot) + self.math.decay(slot.w, decay)
             )
             squares += [x.to(widest(device)).square().sum() for x in (slot.w, u)]
         return torch.stack(squares).view(-1, 2)
@@ -99,7 +99,7 @@ class ReferenceKernel(AtenKernel):
         o, decay = _scalars(options, device), scalar(trust.weight_decay, device)
         for index, slot in enumerate(_slots(options, batch, scaling)):
             w, r, lr = slot.w, ratios[index], self._lr(options, o, slot.t)
-            u = self._direction(options, o, slot) + decay * w
+            u = self._direction(options, o, slot) + self.math.decay(w, decay)
             if not isinstance(options, SGDOptions):
                 slot.store_weight(w - lr * r * u)
                 continue

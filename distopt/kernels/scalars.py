@@ -21,7 +21,7 @@ _RANGES = {
 def number(name: str, value: Any, *, signed: bool = False) -> float:
     """The value as a valid float. Waits for the device if it is a tensor there."""
     if type(value) is not float:
-        _check_form(name, value)
+        check_form(name, value)
         value = float(value.detach() if isinstance(value, Tensor) else value)
     low, high = (-math.inf, math.inf) if signed else _RANGES.get(name, (0.0, math.inf))
     if not (low <= value < high and value > -math.inf):
@@ -35,12 +35,12 @@ def snapshot(name: str, value: Any, *, signed: bool = False) -> Scalar:
     if isinstance(value, Tensor):
         traced = torch.compiler.is_compiling() or (value.requires_grad and torch.is_grad_enabled())
         if traced or not value.is_cpu:
-            _check_form(name, value)
+            check_form(name, value)
             return value.reshape(()).clone()
     return number(name, value, signed=signed)
 
 
-def _check_form(name: str, value: Any) -> None:
+def check_form(name: str, value: Any) -> None:
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
             found = f"a {value.dtype} tensor with {value.numel()} elements"

@@ -11,6 +11,7 @@ from distopt._compat import ops
 from distopt.functional.rules import Rule
 from distopt.functional.update import Update, check_implementation, complete_state
 from distopt.kernels.builders import require
+from distopt.kernels.checks import check_params
 from distopt.kernels.interface import ArgumentError
 
 
@@ -32,24 +33,40 @@ class KernelOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._validate({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        try:
+            check_params(param_group["params"])  # A list by now. torch only warns of duplicates in it.
+        except ArgumentError:
+            self.param_groups.pop()
+            raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if torch.compiler.is_compiling():
-            self._complete_state()  # Outside the graph, so that the first step needs no graph of its own.
+        if torch.compiler.is_compiling() and not self._prepare_graph():
+            self._step_untraced()
+        else:
+            self._step()
+        return loss
+
+    def _step(self) -> None:
         # Every group's options are validated before any weight changes.
         for update in [Update(self.rule, group, self.kernel) for group in self.param_groups]:
             params = update.group["params"]
             update.apply(params, [param.grad for param in params], self.state)
-        return loss
+
+    _step_untraced = ops.never_compiled(_step)
 
     @ops.never_compiled
-    def _complete_state(self) -> None:
+    def _prepare_graph(self) -> bool:
+        """Create the state, so that the first step needs no graph of its own. False for sparse gradients."""
         for group in self.param_groups:
-            complete_state(self.rule, group, [p for p in group["params"] if p.grad is not None], self.state)
+            params = [param for param in group["params"] if param.grad is not None]
+            if any(param.grad.layout != torch.strided for param in params):
+                return False
+            complete_state(self.rule, group, params, self.state)
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -75,6 +92,7 @@ class KernelOptimizer(torch.optim.Optimizer):
     def _import(self, group: dict[str, Any], param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
         # Some optimizers count steps per group.
         entry = self.rule.import_state({"step": group.get("step"), **entry})
+        self._check_kind(group, entry)
         for name in self.rule.state(group).keys() & entry.keys():
             value = entry[name]
             if not isinstance(value, Tensor) or value.shape != param.shape:
@@ -86,3 +104,13 @@ class KernelOptimizer(torch.optim.Optimizer):
                     "Load the whole state of the same model, with its parameters in the same order."
                 )
         return {**entry, "step": entry["step"].to(param.device)}
+
+    def _check_kind(self, group: dict[str, Any], entry: dict[str, Any]) -> None:
+        """Another optimizer's state would leave zeros here, under a step count that says otherwise."""
+        found = entry.keys() - {"step"}
+        needed = self.rule.state(group).keys() - {"max_exp_avg_sq", "momentum_buffer"}
+        if (found and not needed <= found) or found & ({"exp_avg", "sum"} - needed):
+            raise ArgumentError(
+                f"The saved state has {', '.join(sorted(found))}, which is not what {type(self).__name__} "
+                "keeps. Load it into the kind of optimizer that saved it."
+            )

@@ -4,10 +4,12 @@ A group with `exclude=True` gets no weight decay and a ratio of 1. With `always_
 group whose decay is 0.
 """
 
+from typing import Any
+
 from torch.optim.optimizer import ParamsT
 
 from distopt.functional.rules import LAMBRule, LARSRule
-from distopt.kernels.interface import Scalar
+from distopt.kernels.interface import ArgumentError, Scalar
 from distopt.optim.base import KernelOptimizer
 
 
@@ -53,6 +55,19 @@ class LARS(KernelOptimizer):
             maximize=maximize,
             exclude=False,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        groups = state["param_groups"]
+        for group, current in zip(groups, getattr(self, "param_groups", groups), strict=True):
+            started = any(
+                state["state"].get(p, {}).get("momentum_buffer") is not None for p in group["params"]
+            )
+            if started and "lr_in_momentum" not in group and current["lr_in_momentum"]:
+                raise ArgumentError(
+                    "The saved momentum, as that of SGD or timm's Lars, does not include the learning rate. "
+                    "Build this optimizer with lr_in_momentum=False."
+                )
+        super().__setstate__(state)
 
 
 class LAMB(KernelOptimizer):

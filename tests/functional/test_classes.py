@@ -226,3 +226,17 @@ def test_arguments_begin_with_those_of_torch(name):
         return [(p.name, p.default) for p in signature(getattr(module, name).__init__).parameters.values()]
 
     assert arguments(functional)[: len(arguments(optim))] == arguments(optim)
+
+
+def test_what_is_no_list_of_distinct_tensors_is_named():
+    layer = torch.nn.Linear(2, 2)
+    for params, message in [
+        (layer.parameters(), "params is a generator"),
+        (layer.weight, "params is a Parameter"),
+        ([{"params": [layer.weight]}], r"params\[0\] is a dict"),
+        ([layer.bias, layer.bias], "List each tensor once"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            _FunctionalAdam(params)
+    with pytest.raises(ValueError, match="Invalid found_inf"):
+        _FunctionalAdam([layer.bias]).step([torch.ones(2)], found_inf=torch.zeros(2))

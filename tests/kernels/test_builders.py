@@ -115,9 +115,12 @@ def test_multi_tensor_adam_without_bias_correction_and_with_tensor_scalars():
 def test_multi_tensor_adam_writes_nothing_when_skipped_or_refused():
     tensors = lists()
     before = deepcopy(tensors[1])
-    distopt.multi_tensor_adam(1, torch.ones(1).int(), tensors, 0.1, 0.9, 0.99, 1e-8, 1, 1, 1, 0.0)
+    for flag in (torch.ones(1).int(), 1):
+        distopt.multi_tensor_adam(1, flag, tensors, 0.1, 0.9, 0.99, 1e-8, 1, 1, 1, 0.0)
     for given, lr, step, message in [
         (tensors[:3], 0.1, 1, "four lists"),
+        ([column[0] for column in tensors], 0.1, 1, "bare tensor"),
+        ([[None]] * 4, 0.1, 1, r"params\[0\] is a NoneType"),
         (tensors, 0.1, 0, "Invalid step"),
         (tensors, float("nan"), 1, "Invalid lr"),
         ([*tensors[:3], tensors[3][::-1]], 0.1, 1, r"exp_avg_sq\[0\] has shape"),

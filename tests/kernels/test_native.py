@@ -1,5 +1,6 @@
 """What only the C extension promises. These tests fail, and do not skip, if it was not built."""
 
+import multiprocessing
 import sys
 import threading
 from copy import deepcopy
@@ -231,3 +232,21 @@ def test_it_links_neither_torch_nor_openmp():
         binary = file.read()
     assert b"libc.so" in binary
     assert not [name for name in (b"libtorch", b"libc10", b"libgomp") if name in binary]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(set_threads):
+    set_threads(2)
+    kernel, options = NativeKernel(), SGDOptions(0.5, 0.0, 0.0, 0.0)
+    batch = Batch([torch.ones(1 << 17)], [torch.ones(1 << 17)], {}, [torch.zeros(())])
+    kernel.step(options, None, batch, Scaling())
+
+    def child():
+        kernel.step(options, None, batch, Scaling())
+        assert not batch.params[0].numpy().any()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(30)
+    process.kill()
+    assert process.exitcode == 0

@@ -131,3 +131,30 @@ def test_a_changing_tensor_lr_is_compiled_once(name):
         results.append(params)
     torch.testing.assert_close(*results)
     assert set(graphs) == {1}
+
+
+@pytest.mark.parametrize(("name", "sparse"), [("Adagrad", True), ("SGD", True), ("LARS", False)])
+def test_a_compiled_step_takes_sparse_gradients_and_zeros_as_tensors(name, sparse):
+    torch.compiler.reset()
+    zeros = {"weight_decay": torch.tensor(0.0)} if sparse else {"dampening": torch.tensor(0.0)}
+    results = []
+    for compiled in (True, False):
+        table = torch.ones(3, 2)
+        grad = torch.tensor([[0.0, 0.0], [1.0, 2.0], [0.0, 0.0]])
+        table.grad = grad.to_sparse(1) if sparse else grad
+        optimizer = getattr(optim, name)([table], lr=0.5, **zeros)
+        step = torch.compile(optimizer.step, backend="aot_eager") if compiled else optimizer.step
+        step()
+        step()
+        results.append(table)
+    torch.testing.assert_close(*results)
+    assert (results[0][1] < 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_refused():
+    first, second, *_ = make_params()
+    optimizer = optim.Adam([first])
+    with pytest.raises(DistoptError, match=r"params\[1\] is params\[0\] again"):
+        optimizer.add_param_group({"params": [second, second]})
+    assert len(optimizer.param_groups) == 1

@@ -118,7 +118,7 @@ def test_a_sparse_embedding_beside_a_dense_layer(make):
     ("make", "message"),
     [
         (optim.Adam, "Only Adagrad and SGD"),
-        (optim.LARS, "Only"),
+        (optim.LARS, "exclude=True"),
         (partial(optim.SGD, weight_decay=0.1), "weight_decay"),
     ],
 )
@@ -241,3 +241,40 @@ def test_grad_scaler_unscales_and_skips():
         scaler.step(optimizer)
         scaler.update()
     assert param.tolist() == [0.75, 0.75]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_lazily_negated_gradient_keeps_its_sign(kernel):
+    param = torch.tensor(1.0, requires_grad=True)
+    (torch.complex(torch.tensor(1.0), param).conj() * (2 + 3j)).real.backward()  # 2 + 3 param
+    assert param.grad.is_neg()
+    optim.SGD([param], lr=0.25, kernel=kernel).step()
+    assert param.item() == 0.25
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("name", optim.__all__)
+def test_an_infinite_weight_survives_without_decay(name, kernel):
+    mask = torch.tensor([1.0, -torch.inf])
+    mask.grad = torch.tensor([1.0, 0.0])
+    getattr(optim, name)([{"params": [mask], "exclude": True}], weight_decay=0, kernel=kernel).step()
+    assert mask[0] < 1
+    assert mask[1] == -torch.inf
+
+
+def test_lars_takes_a_sparse_table_in_an_excluded_group():
+    ours, theirs = torch.ones(3, 2), torch.ones(3, 2)
+    ours.grad = theirs.grad = torch.sparse_coo_tensor([[2, 2]], torch.ones(2, 2), check_invariants=True)
+    optim.LARS([{"params": [ours], "exclude": True}], lr=0.1, weight_decay=0.5).step()
+    torch.optim.SGD([theirs], lr=0.1).step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_adagrad_follows_a_model_that_is_cast_before_the_first_step():
+    def run(module):
+        layer = torch.nn.ParameterList(make_params())
+        optimizer = module.Adagrad(layer.parameters(), initial_accumulator_value=0.5)
+        layer.double()
+        return train(optimizer, STEPS)
+
+    torch.testing.assert_close(run(optim), run(torch.optim))

@@ -3,6 +3,7 @@
 import io
 import pickle
 from copy import deepcopy
+from itertools import permutations
 
 import pytest
 import torch
@@ -122,3 +123,24 @@ def test_adagrad_shares_its_sums():
     params = train(optimizer, range(3))
     assert optimizer.state[params[0]]["sum"].is_shared()
     torch.testing.assert_close(params, train(build(torch.optim, "Adagrad"), range(3)))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [*permutations(["Adam", "Adagrad", "SGD"], 2), ("RMSprop", "Adam")]
+)
+def test_another_optimizers_state_is_refused(source, target):
+    first = build(torch.optim, source)
+    second = getattr(optim, target)(train(first, range(2)), lr=0.5)
+    with pytest.raises(DistoptError, match=f"not what {target} keeps"):
+        second.load_state_dict(first.state_dict())
+    assert second.param_groups[0]["lr"] == 0.5
+
+
+def test_momentum_without_the_learning_rate_loads_only_into_that_form_of_lars():
+    first = torch.optim.SGD(make_params(), lr=0.1, momentum=0.9)
+    params = train(first, range(2))
+    with pytest.raises(DistoptError, match="lr_in_momentum=False"):
+        optim.LARS(params).load_state_dict(first.state_dict())
+    second = optim.LARS(deepcopy(params), lr_in_momentum=False, always_adapt=False)
+    second.load_state_dict(deepcopy(first.state_dict()))
+    torch.testing.assert_close(train(second, range(2, 4)), train(first, range(2, 4)))

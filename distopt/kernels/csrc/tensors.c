@@ -107,6 +107,17 @@ static int is_alike(const View *a, const View *b) {
     return 1;
 }
 
+/* DLPack hides torch's lazy negation. Only the imaginary part of a conjugate has it, and that has gaps
+ * unless it is a single element. */
+static int is_negated(PyObject *tensor, const View *view) {
+    if (view->size != 1) return 0;
+    PyObject *answer = PyObject_CallMethod(tensor, "is_neg", NULL);
+    int negated = answer != Py_False;
+    if (!answer) PyErr_Clear();
+    Py_XDECREF(answer);
+    return negated;
+}
+
 /* With thousands of small tensors, waiting for their descriptions to come from memory takes longer than
  * the update. A tensor's first field points at them; a prefetch cannot fault, should that ever change. */
 static void prefetch_row(const Reader *reader, PyObject *columns[COLUMNS + 1], Py_ssize_t row) {
@@ -137,6 +148,7 @@ int distopt_read_rows(Torch torch, PyObject *columns[COLUMNS + 1], Job *job) {
             if (columns[c] == Py_None) continue;
             if (!read_view(&reader, PyList_GetItem(columns[c], i), &other)) return 0;
             if (other.format != (mastered ? F32 : outer) || !is_alike(&param, &other)) return 0;
+            if (c == GRAD && is_negated(PyList_GetItem(columns[c], i), &other)) return 0;
             row->span.column[c] = other.data;
         }
         if (!read_view(&reader, PyList_GetItem(columns[COLUMNS], i), &other)) return 0;
