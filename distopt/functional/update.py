@@ -95,7 +95,8 @@ class Update:
                 return self._apply(params, grads, states, scalars)
             except (KeyError, ArgumentError):
                 pass
-            complete_state(self.rule, self.group, params, states)
+            # The options as they were read: a momentum tensor that holds 0 starts no buffer.
+            complete_state(self.rule, {**self.group, **vars(self.options)}, params, states)
             self._apply(params, grads, states, scalars)
 
     def _apply(self, params: list[Tensor], grads: list[Tensor], states: States, scalars: list[Any]) -> None:

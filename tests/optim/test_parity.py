@@ -278,3 +278,14 @@ def test_adagrad_follows_a_model_that_is_cast_before_the_first_step():
         return train(optimizer, STEPS)
 
     torch.testing.assert_close(run(optim), run(torch.optim))
+
+
+def test_a_momentum_tensor_that_rises_from_zero_starts_undamped():
+    def run(module):
+        momentum = torch.tensor(0.0)
+        optimizer = module.SGD(make_params(), lr=0.1, momentum=momentum, dampening=0.5)
+        train(optimizer, range(2))
+        momentum.fill_(0.5)
+        return train(optimizer, range(2, 5))
+
+    torch.testing.assert_close(run(optim), run(torch.optim))
