@@ -8,12 +8,9 @@ sees the same batches, with other dropout masks.
 
 import argparse
 import os
-import time
-import uuid
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 import distopt
 from distopt.demo.model import GPT, next_token_loss
@@ -43,25 +40,6 @@ def log(text: str) -> None:
     if rank == 0:
         print(text, flush=True)
 
-
-def fresh_store() -> dist.Store:
-    """torchrun keeps its store over a restart, dead ranks' addresses included. So agree on a new prefix."""
-    store, _, _ = next(dist.rendezvous("env://"))
-    token = uuid.uuid4().hex
-    store.set(f"token/{rank}", token)
-    while rank == 0 and store.add(f"joined/{token}", 0) < world_size - 1:
-        for other in range(1, world_size):
-            store.set(f"prefix/{store.get(f'token/{other}').decode()}", token)
-        time.sleep(0.02)
-    if rank != 0:
-        token = store.get(f"prefix/{token}").decode()
-        store.add(f"joined/{token}", 1)
-    return dist.PrefixStore(token, store)
-
-
-if world_size > 1:
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=fresh_store(), rank=rank, world_size=world_size)
 
 torch.manual_seed(0)
 corpus = Corpus()
@@ -108,5 +86,3 @@ while scheduler.last_epoch < args.steps:
 
 optimizer.close()  # Waits for the last save, and raises if it failed.
 log("finished")
-if dist.is_initialized():
-    dist.destroy_process_group()

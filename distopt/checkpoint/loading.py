@@ -93,6 +93,7 @@ class _Restorer:
         self.values = {name: self.view.model(name).read() for name in names.keys if not self._in_place(name)}
         self._check_groups(info)
         self.groups = state.merge_groups(pipeline, info["groups"])
+        state.require_same_momentum(pipeline, info["groups"], self.groups, info["progress"])
         for group, merged in zip(pipeline.inventory.groups, self.groups, strict=True):
             if "param_names" in group:  # The order within a group may have changed.
                 merged["param_names"] = group["param_names"]

@@ -73,6 +73,6 @@ def _described(updater: Updater, slot: int, param: Tensor, flat: Tensor) -> Tens
 
 def in_group(pipeline: Pipeline) -> Entry:
     """The progress again, if a run depends on it, since `get_state_dict` keeps only state and groups."""
-    chain = pipeline.site.chain
-    needed = pipeline.twins or chain.state_dict() or chain.job.having("local_sgd")
-    return {state.PROGRESS: state.progress(pipeline)} if needed else {}
+    progress = state.progress(pipeline)
+    needed = progress.keys() != {"update_count"} or pipeline.site.chain.job.having("local_sgd")
+    return {state.PROGRESS: progress} if needed else {}

@@ -169,6 +169,7 @@ def load(pipeline: Pipeline, state_dict: Mapping[str, Any]) -> None:
         values = dict(saved[0].get(PROGRESS) or {})
         if None not in pipeline.inventory.rules or not values.get("update_count"):
             values["update_count"] = max(values.get("update_count", 0), _most_steps(pipeline, imported))
+    require_same_momentum(pipeline, saved, merged, values)
     with pipeline.site.all_or_nothing():
         set_groups(pipeline, merged)
         _write(pipeline, pipeline.buckets, imported)
@@ -197,6 +198,29 @@ def merge_groups(pipeline: Pipeline, saved: Sequence[Mapping[str, Any]]) -> list
     return merged
 
 
+def _lars_scales_momentum(pipeline: Pipeline) -> bool:
+    sgd = any(rule and rule.name == "sgd" for rule in pipeline.inventory.rules)
+    return sgd and bool(pipeline.site.chain.job.having("lars.lr_in_momentum"))
+
+
+def require_same_momentum(
+    pipeline: Pipeline, saved: Sequence[Mapping[str, Any]], merged: Sequence[Entry], values: Mapping[str, Any]
+) -> None:
+    """LARS may keep the learning rate inside the buffer, and SGD does not. Their buffers look alike."""
+    for index, (old, group, rule) in enumerate(zip(saved, merged, pipeline.inventory.rules, strict=True)):
+        if rule is None or not values["update_count"] or "momentum_buffer" not in rule.state(group):
+            continue
+        trust = rule.trust(group)
+        ours = _lars_scales_momentum(pipeline) or bool(trust and trust.lr_in_momentum)
+        theirs = bool(values.get("lr_in_momentum") or old.get("lr_in_momentum"))
+        if ours != theirs:
+            raise CheckpointError(
+                f"The saved momentum of group {index} {'includes' if theirs else 'does not include'} the "
+                f"learning rate, and this optimizer's {'does' if ours else 'does not'}. Load it "
+                + ("under LARS with `lr_in_momentum` true." if theirs else "with `lr_in_momentum` false.")
+            )
+
+
 def set_groups(pipeline: Pipeline, merged: Sequence[Entry]) -> None:
     """In place, since schedulers and the user's own optimizer share the dicts, and a tensor in them."""
     for group, values in zip(pipeline.inventory.groups, merged, strict=True):
@@ -209,6 +233,8 @@ def set_groups(pipeline: Pipeline, merged: Sequence[Entry]) -> None:
 def progress(pipeline: Pipeline) -> dict[str, Any]:
     """What a run depends on besides its parameters' state and its groups."""
     values = {"update_count": pipeline.update_count, **pipeline.site.chain.state_dict()}
+    if _lars_scales_momentum(pipeline):
+        values["lr_in_momentum"] = True
     if pipeline.twins:
         # The numbers that unknown optimizers count in their attributes. A tuple is saved as one value.
         counters: list[Entry] = [{} for _ in pipeline.inventory.optimizers]

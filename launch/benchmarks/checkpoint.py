@@ -106,6 +106,9 @@ def zero(scale: float, folder: Path) -> Actions:
     yield ZERO_LOAD, load
 
 
+CONTENDERS = {"distopt": ours, "zero": zero}
+
+
 def resident_mib(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
@@ -128,7 +131,7 @@ def take_turns(args: argparse.Namespace, folder: Path) -> dict[str, list[list[fl
     distopt.latest(folder)  # Imports are not what is measured.
     figures = defaultdict(list)
     for _ in range(args.rounds):
-        for contender in (ours, zero):
+        for contender in [CONTENDERS[args.only]] if args.only else CONTENDERS.values():
             folder.mkdir(exist_ok=True)
             for name, action in contender(args.scale, folder):
                 figures[name].append(measure(action))
@@ -145,6 +148,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="parameters, relative to the reference model")
     parser.add_argument("--rounds", type=int, default=3, help="turns of each contender; the median counts")
     parser.add_argument("--nproc", type=int, default=2, help="ranks, of one thread each")
+    parser.add_argument("--only", choices=CONTENDERS, help="one contender; at scale 10, ZeRO needs 20 GiB")
     parser.add_argument("--folder", help="on the disk to measure (default: that of temporary files)")
     args = parser.parse_args()
     if min(args.rounds, args.nproc) < 1 or not args.scale > 0:
@@ -165,8 +169,9 @@ def main() -> None:
     print("\n| What | Seconds | Range | Ratio to ZeRO | Extra memory (MiB) |\n|---|--:|--:|--:|--:|")
     for name, (seconds, mib) in medians.items():
         times = [row[0] for row in figures[name]]
-        ratio = seconds / medians[ZERO_LOAD if "load" in name else ZERO_SAVE][0]
-        print(f"| {name} | {seconds:.2f} | {min(times):.2f} to {max(times):.2f} | {ratio:.3f} | {mib:.0f} |")
+        peer = medians.get(ZERO_LOAD if "load" in name else ZERO_SAVE)
+        ratio = f"{seconds / peer[0]:.3f}" if peer else ""
+        print(f"| {name} | {seconds:.2f} | {min(times):.2f} to {max(times):.2f} | {ratio} | {mib:.0f} |")
 
 
 if __name__ == "__main__":

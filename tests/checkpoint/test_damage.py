@@ -157,6 +157,24 @@ def test_a_model_or_optimizer_that_does_not_match_is_named_and_left_alone(tmp_pa
         assert not any(entry.get("step") for entry in optimizer.state.values())
 
 
+def test_momentum_with_the_learning_rate_in_it_is_not_taken_for_momentum_without(tmp_path):
+    sgd, lars = Pair(), Pair({"lars": True})
+    lars.optimizer.load_state_dict(sgd.optimizer.state_dict())  # There is no momentum yet.
+    sgd.train(1)
+    lars.train(1)
+    own_class = distopt.wrap(model := build(), distopt.optim.LARS(model.parameters(), momentum=0.9))
+    for source, target in ((sgd, lars), (lars, sgd)):
+        with pytest.raises(CheckpointError, match="`lr_in_momentum`"):
+            target.optimizer.load_state_dict(source.optimizer.state_dict())
+        with pytest.raises(CheckpointError, match="`lr_in_momentum`"):
+            distopt.load(
+                distopt.save(tmp_path, source.model, source.optimizer), target.model, target.optimizer
+            )
+    with pytest.raises(CheckpointError, match="`lr_in_momentum` false"):
+        own_class.load_state_dict(sgd.plain.state_dict())
+    Pair({"lars": {"lr_in_momentum": False}}).optimizer.load_state_dict(sgd.plain.state_dict())
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)
