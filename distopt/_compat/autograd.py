@@ -1,5 +1,6 @@
 """Autograd's engine, and who else holds a tensor."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,11 +8,13 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+_ended = threading.local()
+
 
 class _Callback:
-    def __init__(self, function: Callable[[], None]) -> None:
-        self.function = function
-        self.last = False
+    def __init__(self, function: Callable[[], None], order: int) -> None:
+        self.function, self.order = function, order
+        self.turns = 0
 
     def queue(self, *_: object) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self)
@@ -25,20 +28,24 @@ class _Callback:
                 self.queue()
 
             handle = outer.register_hook(resume)
-        elif not self.last:
-            # Go behind the callbacks that were queued later, such as DDP's.
-            self.last = True
+            return
+        self.turns += 1
+        if self.turns == 2:
+            vars(_ended).setdefault("callbacks", []).append(self)
+        if self.turns <= 2:
+            # Go behind the callbacks that were queued later: first DDP's, then the others of this kind.
             self.queue()
-        else:
-            self.function()
+            return
+        for callback in sorted(vars(_ended).pop("callbacks", []), key=lambda callback: callback.order):
+            callback.function()
 
 
-def after_backward(function: Callable[[], None]) -> Callable[[], object | None]:
-    """Call `function` last in the backward pass that is running.
+def after_backward(function: Callable[[], None], order: int) -> Callable[[], object | None]:
+    """Call `function` last in the backward pass that is running; several, by their `order`.
 
     The result is a weak reference, which dies without that call if the pass ends in an exception.
     """
-    callback = _Callback(function)
+    callback = _Callback(function, order)
     callback.queue()
     return weakref.ref(callback)
 

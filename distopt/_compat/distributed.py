@@ -25,12 +25,16 @@ def new_named_group(ranks: list[int], backend: str, name: str, timeout: timedelt
     bound, default.bound_device_id = default.bound_device_id, None
     create: Any = c10d._new_process_group_helper
     try:
-        index, store = ranks.index(dist.get_rank()), c10d._get_default_store()
+        index, store = ranks.index(dist.get_rank()), default_store()
         group, _ = create(len(ranks), index, ranks, dist.Backend(backend), store, name, timeout=timeout)
     finally:
         default.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
 
 
 def is_registered(group: dist.ProcessGroup) -> bool:

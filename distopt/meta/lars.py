@@ -10,6 +10,11 @@ from distopt.meta.stage import Recipe, Stage, Workload, label
 from distopt.plan import ParamSpec, Plan, Policy
 from distopt.strategy import schema
 
+OTHER_MOMENTUM = (
+    "SGD's leaves the learning rate out, and that of `lars` includes it. To go on from SGD's, set "
+    "`lr_in_momentum: false`. Load the state of a `lars` run after wrap()."
+)
+
 
 @dataclass(frozen=True)
 class _Recipe:
@@ -76,8 +81,10 @@ class Lars(Stage[schema.Lars]):
                         "Add it to `lars.exclude`, or make the table dense.",
                     )
             for group in workload.groups:
+                assert group.rule is not None
+                if group.started and group.rule.name == "sgd" and block.lr_in_momentum:
+                    raise self.job.refusal(self.key, f"the optimizer has momentum already. {OTHER_MOMENTUM}")
                 try:
-                    assert group.rule is not None
                     _Recipe(block, False)(group.rule.options(group.values))
                 except DistoptError as error:
                     raise self.job.refusal("lars.lr_in_momentum", str(error)) from None

@@ -87,6 +87,8 @@ class Group(NamedTuple):
     values: Mapping[str, Any]
     rule: Rule | None
     optimizer: str
+    started: bool
+    """The user's optimizer holds state for it."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from distopt.kernels.interface import Kernel
 from distopt.meta import Chain
 from distopt.meta.stage import Workload
 from distopt.plan import Plan, Setting
-from distopt.runtime.foreign import needs_everything
+from distopt.runtime.foreign import obstacle
 from distopt.runtime.inventory import Inventory, own_kernel
 from distopt.runtime.startup import Machine
 
@@ -62,6 +62,8 @@ class Assembly:
         chain, job, specs = self.chain, self.chain.job, inventory.specs
         workload = Workload(specs, inventory.stage_groups(), inventory.ddp is not None, self.comm_hook)
         chain.check(workload)
+        if chain.policy.size > 1:
+            inventory.require_untouched_by_forward()
         notes = [*inventory.notes, *self._check_unknown(inventory)]
         known = sorted({(s.optimizer or 0, s.dtype) for s in workload.optimized if s.states is not None})
         if known:
@@ -92,7 +94,7 @@ class Assembly:
         }
         notes = []
         for optimizer in (inventory.optimizers[owner] for owner in sorted(unknown)):
-            name, why = type(optimizer).__name__, needs_everything(optimizer, self.apart)
+            name, why = type(optimizer).__name__, obstacle(optimizer, self.apart)
             if why is not None:
                 raise StrategyError(f"{name} cannot be wrapped like this: {why}.")
             assumption = (

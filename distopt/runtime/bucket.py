@@ -41,6 +41,8 @@ class Bucket:
         names = [spec.name for spec in self.specs]
         self.label = f"the bucket of {names[0]}"
         self.reducer: Reducer = (RowReducer if plan.sparse else DenseReducer)(plan, forms, site, self.label)
+        self.dormant = plan.frozen
+        """No rank has ever had a gradient for it."""
         self.weights: FlatWeights | None = None
         self.updater: Updater | None = None
         if plan.optimizer is not None:

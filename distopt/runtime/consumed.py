@@ -56,7 +56,7 @@ class ConsumedGrad(Tensor):
             "read. To clip, use the strategy's `clip` or optimizer.clip_grad_norm_(); for the norm, "
             "optimizer.last_step.grad_norm; in place of GradScaler, `precision.loss_scale`; for other edits, "
             "distopt.register_stage. To keep `.grad`, use `sharded.stage: 1` without `overlap` and "
-            "`accumulate`."
+            "`accumulate`. To move or cast the model, call zero_grad() or close() first."
         )
 
     def tolist(self) -> Any:

@@ -147,7 +147,7 @@ class DenseReducer(Reducer):
     def publish(self, used: np.ndarray) -> list[Tensor | None]:
         shown, self._shown = self._shown, []
         return [
-            (template.detach() if grad is None else grad) if wanted else None
+            (template.data if grad is None else grad) if wanted else None
             for template, grad, wanted in zip(self._templates, shown, used.tolist(), strict=True)
         ]
 

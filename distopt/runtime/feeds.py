@@ -4,7 +4,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from distopt.runtime.intake import Intake
 from distopt.runtime.memory import Form
 
 CommHook = tuple[Any, Callable[[Any, dist.GradBucket], Future]]
+LIVE: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 
 
 def _accumulator(param: Tensor) -> Node:
@@ -40,16 +41,15 @@ class Feed:
         # Autograd keeps a node, and so its hooks, only while somebody holds it.
         self.nodes = [_accumulator(param) for param in self.params]
         self.handles: list[Any] = []
+        LIVE.add(self)
 
-    @contextlib.contextmanager
-    def discarding(self) -> Iterator[None]:
-        """Let a backward run its course, with the model's own collectives, but reach no `.grad`."""
-        handles = [node.register_prehook(lambda grads: (None,)) for node in self.nodes]
-        try:
-            yield
-        finally:
-            for handle in handles:
-                handle.remove()
+    def require_attached(self) -> None:
+        for param, node, spec in zip(self.params, self.nodes, self.intake.window.specs, strict=True):
+            if _accumulator(param) is not node:
+                raise DistoptError(
+                    f"{spec.name} was cast or moved after wrap(), which removed distopt's hooks, even if "
+                    "it was moved back. Do that before wrap(), or to a copy of the model or its state dict."
+                )
 
     def no_sync(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
@@ -58,6 +58,7 @@ class Feed:
         for handle in self.handles:
             handle.remove()
         self.handles, self.nodes = [], []
+        LIVE.discard(self)
 
 
 class ModuleFeed(Feed):
@@ -147,6 +148,8 @@ class DDPFeed(Feed):
         self._layouts: dict[int, _Layout] = {}
         self._not_ours: list[int] = []
         """Parameters whose `.grad` holds, once DDP has ended, nothing that this rank still has to send."""
+        self._remembered: set[int] = set()
+        self._made_up: set[int] = set()
         intake.at_end = self._undo_ddp
         if ddp not in _relays:
             _relays[ddp] = _Relay(ddp)
@@ -180,6 +183,17 @@ class DDPFeed(Feed):
             self.intake.begin(index)
             while self._forward_hooks and has_rebuilt_buckets(self.ddp):
                 self._forward_hooks.pop().remove()
+            self._make_up_gradients()
+        if self.ddp.find_unused_parameters:
+            self._remembered.add(index)
+            self._made_up.discard(index)
+
+    def _make_up_gradients(self) -> None:
+        """DDP expects a `.grad` wherever its no_sync() saw one, but a step() since may have taken it."""
+        for index in self._remembered:
+            if self.params[index].grad is None and not self.intake.window.specs[index].sparse:
+                self.params[index].grad = torch.zeros_like(self.params[index])
+                self._made_up.add(index)
 
     def _layout(self, bucket: dist.GradBucket) -> _Layout:
         buffer, layout = bucket.buffer(), self._layouts.get(bucket.index())
@@ -201,6 +215,8 @@ class DDPFeed(Feed):
         layout = self._layout(bucket)
         if intake.running() is None:  # No parameter has a gradient on this rank.
             intake.begin(-1)
+        if bucket.is_last():
+            self._remembered.clear()
         if intake.round is None and intake.window.reduces and (intake.syncing or self.comm_hook):
             intake.open_round(hooked=self.comm_hook is not None)
         current, buffer = intake.round, layout.buffer
@@ -217,8 +233,10 @@ class DDPFeed(Feed):
         for position, (index, view) in enumerate(zip(layout.indices, layout.views, strict=True)):
             if index is None:
                 continue
+            if index in self._made_up:
+                self.params[index].grad = None
             had = self.params[index].grad is not None
-            if had:
+            if had and current is not None:
                 # This frees autograd's tensor, and makes DDP's copy back into `.grad` a copy onto itself.
                 self.params[index].grad = view
             if current is not None or not had:
@@ -229,8 +247,9 @@ class DDPFeed(Feed):
         return future
 
     def _undo_ddp(self) -> None:
-        while self._not_ours:
-            self.params[self._not_ours.pop()].grad = None
+        for index in (*self._not_ours, *self._made_up):
+            self.params[index].grad = None
+        self._not_ours, self._made_up = [], set()
 
     def no_sync(self) -> contextlib.AbstractContextManager:
         return self.ddp.no_sync()

@@ -21,10 +21,12 @@ from distopt.runtime.updater import Updater
 REPLACED = ("step", "state_dict", "load_state_dict", "add_param_group")
 
 
-def needs_everything(optimizer: Optimizer, apart: bool) -> str | None:
+def obstacle(optimizer: Optimizer, apart: bool) -> str | None:
     """Why an optimizer cannot be wrapped, or cannot see its parameters `apart`, where that is known."""
     if isinstance(optimizer, torch.optim.LBFGS):
         return "it searches along a line through all parameters at once. Use another optimizer"
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        return "it steps another optimizer, out of distopt's sight. Wrap the inner one"
     if apart and any(group.get("max_grad_norm") for group in optimizer.param_groups):
         return "`max_grad_norm` is a norm of all gradients at once. Set it to None, and use `clip`"
     return None
@@ -48,6 +50,11 @@ def _translate(value: Any, stand_ins: Mapping[int, Tensor]) -> Any:
     return type(value)(map(swap, value)) if type(value) in (list, tuple, set, frozenset) else value
 
 
+def _other_state(optimizer: Optimizer) -> dict[str, Any]:
+    other = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+    return {"state": copy.deepcopy(other)} if other else {}
+
+
 class Twin:
     """A shallow copy of the user's optimizer that sees some buckets' parameters, through stand-ins.
 
@@ -64,11 +71,16 @@ class Twin:
         self._ready: list[ForeignUpdater] = []
         self._optimizer: Any = None
         # One that joins in mid-run starts from the counters that the others have reached.
-        self._counters: dict[str, Any] = like.counters() if like else {}
+        self._counters: dict[str, Any] = like.counters() if like else _other_state(original)
 
     def counters(self) -> dict[str, Any]:
-        attributes = vars(self._optimizer) if self._optimizer else self._counters
-        return {name: value for name, value in attributes.items() if isinstance(value, int | float)}
+        """Numbers among the attributes, and under "state" whatever it keeps there for no parameter."""
+        if self._optimizer is None:
+            return dict(self._counters)
+        numbers = {
+            name: value for name, value in vars(self._optimizer).items() if isinstance(value, int | float)
+        }
+        return numbers | _other_state(self._optimizer)
 
     def load(self, counters: Mapping[str, Any]) -> None:
         """Go on from the original's attributes and these counters."""
@@ -89,6 +101,7 @@ class Twin:
             if name not in (*REPLACED, "state", "param_groups"):
                 vars(self._optimizer)[name] = _translate(value, stand_ins)
         self._optimizer.state = defaultdict(dict, {stand_in: state for _, stand_in, _, state in pairs})
+        self._optimizer.state.update(copy.deepcopy(self._counters.get("state", {})))
         self._stand_ins = {
             group: [(stand_in, spec.name) for _, stand_in, spec, _ in pairs if spec.group == group]
             for group in self.groups

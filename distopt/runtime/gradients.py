@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from distopt._compat.autograd import version
+from distopt.errors import DistoptError
 from distopt.runtime.consumed import ConsumedGrad, Record, add_gradients
+from distopt.runtime.kept import KeptWatch, Touch, address
 
 
 class LocalGradients:
@@ -17,10 +19,17 @@ class LocalGradients:
     """
 
     def __init__(
-        self, params: Sequence[Tensor], names: Sequence[str], consumed: Sequence[bool], reason: str
+        self,
+        params: Sequence[Tensor],
+        names: Sequence[str],
+        consumed: Sequence[bool],
+        optimized: Sequence[bool],
+        reason: str,
     ) -> None:
         self.params = params
         self.kept = [index for index, flag in enumerate(consumed) if not flag]
+        self.watch = KeptWatch(params, [index for index in self.kept if optimized[index]])
+        self.leftovers = KeptWatch(params, self.watch.indices)
         self.covers = {
             index: ConsumedGrad(params[index], Record(names[index], reason))
             for index, flag in enumerate(consumed)
@@ -35,18 +44,35 @@ class LocalGradients:
         """Cleared in place. For torch.optim that is a gradient of zero, rather than none."""
         self.published = [0] * len(params)
         """The address of each kept `.grad` that distopt has seen before, and so was not set by hand."""
+        self.max_norm: float | None = None
+        """A clip that was asked for, and is left to the update."""
         self.kept_scale = 1.0
         """The loss scale by which the kept gradients are multiplied now."""
         self.restart()
 
     def restart(self) -> None:
         """Begin the next micro-batch."""
-        self.weight = 0.0
-        self.ran = False
-        self.unsent = False
-        self.by_hand = False
-        self._versions = 0
+        self._forget()
         self.cleared[:] = self.zeroed[:] = False
+        self.touch = Touch.NONE
+        """The most that was done to the kept gradients since the last reduction."""
+        self.watch.forget()
+        self.leftovers.record()
+
+    def _forget(self) -> None:
+        """What came before does not count."""
+        self.weight, self.max_norm = 0.0, None
+        self.ran = self.unsent = self.by_hand = False
+        self.averaged = False
+        """The kept gradients hold other ranks' as well."""
+
+    def _notice_kept(self, another_pass: bool, first: int = -1) -> None:
+        touch = self.watch.look(another_pass, first)
+        self.touch = max(self.touch, touch)
+        # For step(), zeros are an edit like any other.
+        if not self.covers and (touch is Touch.GONE or (touch is Touch.ZEROED and another_pass)):
+            self._forget()
+            self.watch.forget()
 
     def inspect(self, uncover: bool = False) -> None:
         """Notice what was cleared or set since distopt last looked."""
@@ -70,18 +96,17 @@ class LocalGradients:
             else:
                 still.append(index)
         if self.covered and cleared == len(self.covered):
-            self.weight, self.ran, self.unsent = 0.0, False, False
+            self._forget()
         self.covered = still
 
-    def inspect_outside_backward(self, uncover: bool = False) -> None:
-        """`inspect`, which can here also tell a cleared kept gradient, and one that was set by hand."""
+    def inspect_outside_backward(self, another_pass: bool = False) -> None:
+        """`inspect`, which can here also tell a gradient that was set by hand."""
         self.inspect()
-        if self.weight and not self.covers and all(self.params[index].grad is None for index in self.kept):
-            self.weight, self.ran, self.unsent = 0.0, False, False
+        self._notice_kept(another_pass)
         if self._set_by_hand():
             self.unsent = self.by_hand = True
             self.weight = self.weight or 1.0
-        if uncover:
+        if another_pass:
             self.inspect(uncover=True)
 
     def _set_by_hand(self) -> bool:
@@ -96,16 +121,23 @@ class LocalGradients:
 
     def begin_plain(self, first: int) -> None:
         """`loss.backward()` has weight 1 as the first of a micro-batch. Later ones add to it, undivided."""
-        if self.weight != 1 and not self.covers and len(self.kept) > 1:
-            others = (self.params[index].grad for index in self.kept if index != first)
-            self.weight *= any(grad is not None for grad in others)
+        self.inspect(uncover=True)
+        self._notice_kept(True, first)
+        if self.averaged and not self.weight and first in self.watch.indices:
+            self.take(first)
+            raise DistoptError(
+                "After a backward of weight 0, `.grad` holds only the other ranks' gradients, and "
+                "loss.backward() cannot add to those. Call optimizer.backward(loss)."
+            )
         self.weight = self.weight or 1.0
 
     def begin_weighted(self, weight: float, loss_scale: float) -> tuple[float, Callable[[], None]]:
         """Make room in the weighted mean for one more loss. Returns its factor, and the way back."""
-        self.inspect_outside_backward(uncover=True)
-        if not self.ran or self._kept_were_zeroed():
-            self.weight, self.by_hand = 0.0, False
+        self.inspect_outside_backward(another_pass=True)
+        if not self.ran:
+            self._forget()
+        for index in self.kept if self.averaged and weight and not self.weight else ():
+            self.take(index)  # It is all the other ranks', who hand it in again.
         before, total = (self.weight, self.ran, self.unsent), self.weight + weight
         shrink = self.weight / total if self.weight else 1.0
         self._multiply(list(self.covers), shrink)
@@ -119,25 +151,18 @@ class LocalGradients:
         return (loss_scale * weight / total if weight else 1.0), undo
 
     def end_weighted(self) -> None:
+        self.scale_kept(1.0)
         self.cover()
-        self._versions = self._kept_versions()
-
-    def _kept_versions(self) -> int:
-        return sum(version(grad) for index in self.kept if (grad := self.params[index].grad) is not None)
-
-    def _kept_were_zeroed(self) -> bool:
-        if self.covers or self._kept_versions() == self._versions:
-            return False
-        return not any(grad is not None and grad.any() for grad in map(self.peek, self.kept))
 
     def scale_kept(self, loss_scale: float, factor: float = 1.0) -> None:
         self._multiply(self.kept, factor * loss_scale / self.kept_scale)
         self.kept_scale = loss_scale
 
+    @torch.no_grad()
     def _multiply(self, indices: Sequence[int], factor: float) -> None:
         for grad in map(self.peek, indices) if factor != 1 else ():
             if grad is not None:
-                grad.detach().mul_(factor)
+                grad.mul_(factor)
 
     def peek(self, index: int) -> Tensor | None:
         grad = self.params[index].grad
@@ -183,18 +208,15 @@ class LocalGradients:
                 cover.record.local, param.grad = grad, cover
             self.covered.append(index)
         self.present[self.covered] = True
+        self.watch.record()
 
     def discard(self) -> None:
         for index in range(len(self.params)):
             self.take(index)
-        self.covered, self.present[:] = [], False
+        self.covered, self.present[:], self.kept_scale = [], False, 1.0
         self.restart()
 
     def release(self) -> None:
         for index, cover in self.covers.items():
             if self.params[index].grad is cover:
                 self.params[index].grad = None
-
-
-def address(grad: Tensor) -> int:
-    return id(grad) if grad.is_sparse else grad.data_ptr()

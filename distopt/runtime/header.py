@@ -49,6 +49,9 @@ def new_row(buckets: int) -> np.ndarray:
         ("unsent", "?"),  # The rank has gradients that are not reduced yet.
         ("cleared", "?"),  # The rank has cleared gradients that are.
         ("bystander", "?"),  # The rank's kept `.grad` lacks the edits that the others made after backward.
+        ("gave", "?"),  # The rank's gradient is in everybody's kept `.grad`.
+        ("touch", "u1"),  # What the user has done to that since.
+        ("standing", "u1"),  # Buffers come from the first rank that has the highest.
         ("mass", "f8"),
         ("weight", "f8"),
         ("hyper", "u8"),  # Digests, all four.

@@ -63,7 +63,11 @@ class Hyper:
         pairs = list(zip(groups, rules, strict=True))
         self.options: list[Options | None] = [rule.options(group) if rule else None for group, rule in pairs]
         self.trusts: list[Trust | None] = [rule.trust(group) if rule else None for group, rule in pairs]
-        self.states = [rule.state(group) if rule else {} for group, rule in pairs]
+        # By the options as read: a momentum that is a CPU tensor may be 0, and then needs no buffer yet.
+        self.states = [
+            rule.state({**group, **vars(options)}) if rule else {}
+            for (group, rule), options in zip(pairs, self.options, strict=True)
+        ]
         self.copies = [{} if rule else copy_group(group) for group, rule in pairs]
         self._readbacks: dict[str, Readback] = {}
 

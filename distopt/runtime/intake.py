@@ -1,17 +1,18 @@
 """Follows each backward pass from its first gradient to its end, and sees that every gradient is reduced."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from distopt._compat.autograd import after_backward
+from distopt._compat.autograd import after_backward, version
 from distopt.errors import DistoptError
 from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper
+from distopt.runtime.kept import Touch
 from distopt.runtime.opening import Opening
 from distopt.runtime.reducer import Terms
 from distopt.runtime.round import Round
@@ -20,6 +21,7 @@ from distopt.runtime.window import Window
 
 TOO_LATE = "with `overlap: {into: backward}`, the update was made during backward"
 INTO_FORWARD = "use `overlap: {into: forward}`"
+_serial = itertools.count()
 
 
 class Intake:
@@ -35,8 +37,11 @@ class Intake:
         """Gives None unless a backward pass is under way."""
         self.managed = False
         """That pass was started by `optimizer.backward`."""
+        self.join: Callable[[], object] | None = None
+        """Set during another optimizer's `backward`, for if that reaches this model too."""
         self.syncing = True
-        self._passes = 0
+        self._serial = next(_serial)
+        self._passes = self._versions = 0
         self.at_end: Callable[[], None] = _nothing
 
     def require_open(self) -> None:
@@ -46,6 +51,9 @@ class Intake:
                 f"optimizer.no_sync(), or {INTO_FORWARD}."
             )
 
+    def _weight_versions(self) -> int:
+        return sum(version(param) for bucket in self.window.optimized for param in bucket.params)
+
     def too_late(self, groups: Sequence[Mapping[str, Any]]) -> str | None:
         """What was done between backward and `step()` that the update can no longer take into account."""
         window, gradients = self.window, self.gradients
@@ -53,6 +61,8 @@ class Intake:
             return None
         if (changed := window.settled[0].changed(groups)) is not None:
             what, remedy = f"The {changed} was changed", "Change it after step()"
+        elif self._versions != self._weight_versions():
+            what, remedy = "A weight was edited", "Edit it after step()"
         elif gradients.by_hand:
             what, remedy = "A `.grad` was set", "Add the term to the loss"
             for index in gradients.covers:
@@ -64,15 +74,14 @@ class Intake:
             return None
         return f"{what} between backward and step(), but {TOO_LATE}. {remedy}, or {INTO_FORWARD}."
 
-    def run(self, loss: Tensor, weight: float) -> None:
-        """A backward pass with a weight."""
-        self.require_open()
-        if not loss.requires_grad and not weight:
-            return
+    @contextlib.contextmanager
+    def weighted(self, weight: float) -> Iterator[float]:
+        """Around a backward pass with a weight. Gives the factor for its gradients."""
         factor, undo = self.gradients.begin_weighted(weight, self.site.chain.loss_scale())
+        self.window.bad_batch |= not weight
         self.managed, passes = True, self._passes
         try:
-            (loss if factor == 1 else loss * factor).backward()
+            yield factor
         except BaseException:
             if self._passes == passes:
                 undo()
@@ -89,6 +98,8 @@ class Intake:
         """A backward pass has reached its first parameter."""
         self.site.require_working()
         self.recover(first)
+        if self.join is not None:
+            self.join()
         if not self.managed:
             try:
                 self.settle()
@@ -101,11 +112,11 @@ class Intake:
             except DistoptError:
                 self.gradients.reject(first)
                 raise
-            self.gradients.inspect(uncover=True)
             self.gradients.begin_plain(first)
         self.gradients.ran = self.gradients.unsent = True
         self._passes += 1
-        self.running = after_backward(self._end)
+        # Models that share a pass end it in the order in which they were wrapped, the same on every rank.
+        self.running = after_backward(self._end, self._serial)
 
     def open_round(self, hooked: bool = False) -> None:
         window = self.window
@@ -150,7 +161,9 @@ class Intake:
             )
         if current.hyper is not None:
             window.settled = (current.hyper, current.opening.weight)
+            self._versions = self._weight_versions()
         gradients.cleared[:] = gradients.zeroed[:] = False
+        gradients.touch, gradients.averaged = Touch.NONE, site.size > 1
         gradients.unsent = latecomer is not None
         if gradients.unsent:
             gradients.scale_kept(site.chain.loss_scale())
@@ -202,7 +215,7 @@ class Intake:
 
     def _share_edits(self, opening: Opening) -> None:
         """Give the kept `.grad` of a rank that ran backward, edits and all, to those that did not."""
-        window, site, bystanders = self.window, self.site, opening.rows["bystander"]
+        window, site, bystanders = self.window, self.site, opening.bystanders()
         window.bystander = False
         apart = window.apart()
         buckets = [b for b in window.optimized if not b.plan.consumed and not apart[b.members[0]]]
@@ -223,6 +236,8 @@ class Intake:
                 if used[bucket.indices].any():
                     bucket.reducer.reduce(grads, np.zeros(len(grads), bool), terms, transient=False)
                     window.publish(bucket)
+        self.gradients.touch = Touch.NONE
+        self.gradients.watch.record()
 
 
 def _nothing() -> None:

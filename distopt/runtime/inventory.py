@@ -93,8 +93,12 @@ class Inventory:
         return [rule_for(self.optimizers[owner]) for owner in self.owners]
 
     def stage_groups(self) -> list[Group]:
-        names = [type(self.optimizers[owner]).__name__ for owner in self.owners]
-        return [Group(*triple) for triple in zip(self.groups, self.rules, names, strict=True)]
+        groups = []
+        for values, rule, owner in zip(self.groups, self.rules, self.owners, strict=True):
+            optimizer = self.optimizers[owner]
+            started = any(optimizer.state.get(param) for param in values["params"])
+            groups.append(Group(values, rule, type(optimizer).__name__, started))
+        return groups
 
     def shared_parameters(self) -> dict[str, Tensor]:
         """All that the ranks have in common, frozen ones too."""
@@ -102,6 +106,16 @@ class Inventory:
         return {
             name: param for name, param in named_parameters(self.module).items() if id(param) not in ignored
         }
+
+    def require_untouched_by_forward(self) -> None:
+        shared = {id(param) for param, spec in zip(self.params, self.specs, strict=True) if not spec.local}
+        for name, part in self.module.named_modules():
+            table = isinstance(part, nn.Embedding | nn.EmbeddingBag)
+            if table and part.max_norm is not None and id(part.weight) in shared:
+                raise StrategyError(
+                    f"{name or 'The model'} has max_norm, so each rank's forward would rewrite other rows, "
+                    "and the replicas would drift apart. Remove it, and renormalise all rows after step()."
+                )
 
     def require_same_parameters(self) -> None:
         """A model whose parameters were replaced gives the optimizer no gradients, and would never learn."""
@@ -228,7 +242,7 @@ def _sparse_tables(module: nn.Module) -> set[int]:
     for part in module.modules():
         if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse:
             weight = part.weight
-            if weight.numel() and weight.is_contiguous():
+            if weight.numel() and weight.is_contiguous() and not weight.is_complex():
                 uses[id(weight)] -= 1
     return {key for key, count in uses.items() if count == 0}
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distopt._compat.tensors import dense_parts
+
 
 class Ticket:
     def __init__(self) -> None:
@@ -49,8 +51,7 @@ class Lane:
         """Keep the allocator from reusing tensors of the caller's stream while a task still reads them."""
         for tensor in tensors if self.stream is not None else ():
             if isinstance(tensor, Tensor):
-                coalesced = tensor.is_sparse and tensor.is_coalesced()
-                for part in (tensor.indices(), tensor.values()) if coalesced else (tensor,):
+                for part in dense_parts(tensor):
                     part.record_stream(self.stream)
 
     def wait(self, ticket: Ticket | None) -> None:

@@ -1,6 +1,7 @@
 """The exchange of headers with which every backward and every collective call begins."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from distopt.runtime import header
 from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper
+from distopt.runtime.kept import Touch
 from distopt.runtime.site import Disagreement, digest
 from distopt.runtime.window import Window
 
@@ -33,6 +35,7 @@ class Opening:
         self._kept = window.kept_mask() if op in (Op.UPDATE, Op.CLIP) else np.zeros_like(self.live)
         self._rows = self.site.control.post_rows(self._row(), self.site.during(header.describe(op)))
         self._read = False
+        self._arrival: Future | None = None
 
     def _live(self) -> np.ndarray:
         """The parameters for which this rank may hand in a gradient."""
@@ -62,6 +65,9 @@ class Opening:
         # A rank that gave nothing may clear its copy of the average, and get it back.
         lost = (self._kept != (window.used & window.in_optimizer & ~window.consumed)).any()
         row["bystander"] = window.bystander or (lost and not window.contributed.any())
+        row["gave"] = (window.contributed & together & window.in_optimizer & ~window.consumed).any()
+        row["touch"] = min(gradients.touch, Touch.ZEROED)
+        row["standing"] = 2 * (not window.bad_batch) + (window.weight > 0)
         row["mass"] = window.weight if self.site.policy.local_window else gradients.weight
         row["weight"] = window.weight
         row["hyper"] = 0 if self.hyper is None else self.hyper.digest
@@ -71,6 +77,16 @@ class Opening:
         shared = window.buckets[: window.shared_buckets]
         row["live"] = np.packbits(np.array([self.live[bucket.indices].any() for bucket in shared], bool))
         return row
+
+    def arrives_within(self, seconds: float) -> bool:
+        """Whether all headers are here; only the first call waits. It takes a thread, as Gloo cannot poll."""
+        if self._arrival is not None:
+            return self._arrival.done()
+        pool = ThreadPoolExecutor(1)
+        self._arrival = pool.submit(self._rows)
+        self._rows = self._arrival.result
+        pool.shutdown(wait=False)
+        return bool(wait([self._arrival], seconds).done)
 
     def read(self) -> None:
         if self._read:
@@ -99,6 +115,7 @@ class Opening:
                 "ReduceLROnPlateau, all-reduce the loss first."
             )
             header.require_equal(site, rows["hyper"], self.hyper.values, remedy)
+        self._check_touches()
         if self.reduces:
             return
         remedy = (
@@ -113,6 +130,28 @@ class Opening:
                 f"the gradient of {window.specs[int(i)].name}": "set" for i in np.flatnonzero(self._kept)
             }
             header.require_equal(site, rows["kept"], named, _CLEAR_ALIKE)
+
+    def _check_touches(self) -> None:
+        if not self.op.needs_gradients:
+            return
+        gave, touch = self.rows["gave"], self.rows["touch"]
+        cleared, edited = gave & (touch == Touch.ZEROED), gave & (touch == Touch.EDITED)
+        if cleared.any() and (cleared != gave).any():
+            raise Disagreement(
+                f"Only {self.site.ranks(np.flatnonzero(cleared))} cleared `.grad`. {_CLEAR_ALIKE}"
+            )
+        if self.reduces and edited.any() and (edited != gave).any():
+            raise Disagreement(
+                f"`.grad` was edited on {self.site.ranks(np.flatnonzero(edited))}, while other ranks went on "
+                "to another backward. Run all but each rank's last backward under optimizer.no_sync()."
+            )
+
+    def bystanders(self) -> np.ndarray:
+        """The ranks whose kept `.grad` may lack what the user did to the others'."""
+        rows = self.rows
+        edits = (rows["gave"] & (rows["touch"] != Touch.NONE)).any()
+        behind = (rows["touch"] == Touch.NONE) & edits
+        return rows["bystander"] | behind | (~rows["gave"] & (rows["touch"] == Touch.ZEROED))
 
     def _drop_cleared(self) -> None:
         """Clearing discards a micro-batch, but once it is reduced only all ranks together can."""

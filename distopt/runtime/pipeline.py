@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,9 +22,11 @@ from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper
 from distopt.runtime.intake import INTO_FORWARD, TOO_LATE, Intake
 from distopt.runtime.inventory import WRAPPED, Inventory
+from distopt.runtime.kept import Touch
 from distopt.runtime.pending import PendingWeights
 from distopt.runtime.site import Site
-from distopt.runtime.update import Outcome, Update
+from distopt.runtime.update import Outcome, Update, clip_coefficient
+from distopt.runtime.weighted import weighted_backward
 from distopt.runtime.window import Window
 
 
@@ -41,8 +44,8 @@ class Pipeline:
         self.hyper: Hyper | None = None
         self.outcome = Outcome(None, 0, self.reported_scale())
         self._unlearnt: Outcome | None = None
-        self._max_norm: float | None = None
         self._clipped: Update | None = None
+        self._buffer_source = 0
         self._hooked: set[int] = set()
         self.build(plan)
 
@@ -68,6 +71,8 @@ class Pipeline:
             self.feed.close()
             self.window.gradients.release()
         self.window: Window = Window(site, params, specs, self.buckets)
+        for index in self.window.gradients.kept if existing else ():
+            self.window.gradients.publish(index, params[index].grad)  # They were not set by hand.
         self.intake = Intake(self.window, self.settle, self._prepare, inventory.ddp is not None)
         self.feed = (
             DDPFeed(self.intake, inventory.ddp, self.comm_hook) if inventory.ddp else ModuleFeed(self.intake)
@@ -99,9 +104,11 @@ class Pipeline:
                 "Parameters or groups were added to or removed from `param_groups` directly. "
                 "Add them with add_param_group(); to stop training one, freeze it."
             )
-        for bucket in self.window.optimized:
-            assert bucket.weights is not None
-            bucket.weights.reclaim()
+        strayed = [bucket.weights for bucket in self.buckets if bucket.weights and bucket.weights.strayed()]
+        if strayed and self.feed is not None:
+            self.feed.require_attached()
+        for weights in strayed:
+            weights.reclaim()
         self.hyper = Hyper(inventory.groups, inventory.rules, self.hyper)
         return self.hyper
 
@@ -144,8 +151,7 @@ class Pipeline:
     def backward(self, loss: Tensor, weight: float) -> None:
         self.settle()
         assert self.feed is not None
-        with contextlib.nullcontext() if weight else self.feed.discarding():
-            self.intake.run(loss, weight)
+        weighted_backward(self.feed, loss, weight)
 
     def _inspect(self) -> None:
         self.settle()
@@ -164,9 +170,10 @@ class Pipeline:
             raise DistoptError(f"clip_grad_norm_() comes too late: {TOO_LATE}. To clip, {INTO_FORWARD}.")
         self._inspect()
         site, window = self.site, self.window
-        kept = not window.consumed.any()
+        gradients, kept = window.gradients, not window.consumed.any()
+        earlier = window.max_norm
         if not kept:
-            self._max_norm = max_norm
+            gradients.max_norm = max_norm if gradients.max_norm is None else min(max_norm, gradients.max_norm)
         if not window.closing:
             return torch.full((), math.nan, device=site.device)
         update = Update(window, self.intake.meet(Op.CLIP).weight)
@@ -178,8 +185,12 @@ class Pipeline:
         if kept and update.weight:
             grads = (param.grad for bucket in window.optimized for param in bucket.params)
             scale_each([grad for grad in grads if grad is not None], update.coefficient)
+        norm = update.measure().to(self._norm_dtype(), copy=True)
+        if kept and self._clipped is not None and self._clipped.reductions == update.reductions:
+            update.include(self._clipped)
         self._clipped = update
-        return update.measure().to(self._norm_dtype(), copy=True)
+        # As in torch, a second call sees what the first has left.
+        return norm if earlier is None else norm.mul_(clip_coefficient(norm, earlier))
 
     def _norm_dtype(self) -> torch.dtype:
         wide = any(bucket.plan.dtype == "float64" for bucket in self.window.optimized)
@@ -199,12 +210,22 @@ class Pipeline:
         opening = self.intake.meet(Op.UPDATE, hyper, self.buffers.describe())
         with site.all_or_nothing():
             update = self._decide(window.settled[1] if window.settled else opening.weight)
+            self._buffer_source = int(np.argmax(opening.rows["standing"]))
             if not update.local:
-                # A rank without data may not have run its forward, or may have run it on NaNs.
-                self._sync_buffers(int(np.argmax(opening.rows["weight"] > 0)))
+                self._sync_buffers()
             tickets = apply(update, hyper)
-        clipped, self._clipped, self._max_norm = self._clipped, None, None
-        if clipped is not None and not window.consumed.any():
+        if (
+            not update.weight
+            and not window.gradients.ran
+            and window.gradients.leftovers.look(True) is Touch.EDITED
+        ):
+            warnings.warn(
+                "No rank ran backward, so step() made no update, although a `.grad` was written in place. "
+                "To step on gradients of your own, assign them: param.grad = tensor.",
+                stacklevel=2,
+            )
+        clipped, self._clipped = self._clipped, None
+        if clipped is not None and clipped.reductions == update.reductions and not window.consumed.any():
             update.include(clipped)
         self.outcome = outcome = Outcome(update, site.update_count, self.reported_scale(), flush)
         self._unlearnt = outcome if update.weight else None
@@ -225,14 +246,14 @@ class Pipeline:
                 update.reuse(clipped)
             for stage in self.site.chain.stages:
                 stage.before_update(update)
-            if self._max_norm is not None:
-                update.clip(self._max_norm)
+            if window.max_norm is not None:
+                update.clip(window.max_norm)
         return update
 
-    def _sync_buffers(self, source: int) -> None:
-        replica.broadcast(
-            self.site, list(self.buffers.named().values()), source, self.site.during("the buffers")
-        )
+    def _sync_buffers(self) -> None:
+        buffers = list(self.buffers.named().values())
+        replica.broadcast(self.site, buffers, self._buffer_source, self.site.during("the buffers"))
+        self.window.bad_batch = False
 
     def _follow(self, outcome: Outcome) -> None:
         followers = [stage for stage in self.site.chain.stages if stage.follows_update]
@@ -245,7 +266,7 @@ class Pipeline:
         self.synchronize()
         with self.site.all_or_nothing():
             replica.average_weights(self.site, self.buckets)
-            self._sync_buffers(0)
+            self._sync_buffers()
 
     def meet(self, op: Op) -> None:
         """Begin a collective call that has nothing to do with gradients."""

@@ -46,8 +46,8 @@ class Reducer(ABC):
         self.held = plan.held(site.rank, site.policy)
         self.wire: torch.dtype = getattr(torch, plan.wire_dtype)
         self.dtype: torch.dtype = getattr(torch, plan.state_dtype if plan.consumed else plan.dtype)
-        # A window holds a weighted sum, which fp16 has no range for.
-        self.window_dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
+        # A window holds a weighted sum, for which fp16 has not the range, nor bf16 the digits.
+        self.window_dtype = torch.promote_types(self.dtype, torch.float32)
         self.edited = True
         """The kept gradients that were last adopted are not all the tensors that were published."""
         self.reset()

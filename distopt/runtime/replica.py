@@ -80,7 +80,7 @@ def average_weights(site: Site, buckets: Sequence[Bucket]) -> None:
     factors = [1 / site.size] * site.size
     for bucket in buckets:
         updater = bucket.updater
-        if updater is None or bucket.plan.local or (bucket.plan.frozen and not _thawed(bucket)):
+        if updater is None or bucket.plan.local or bucket.dormant:
             continue
         weights = updater.weights
         updater.make_masters()
@@ -90,10 +90,6 @@ def average_weights(site: Site, buckets: Sequence[Bucket]) -> None:
         if mean is not weights:
             weights.copy_(mean)
         bucket.touch(np.ones(len(bucket.members), bool))
-
-
-def _thawed(bucket: Bucket) -> bool:
-    return any(param.requires_grad for param in bucket.params)
 
 
 def compare_weights(site: Site, named: dict[str, Tensor]) -> DistoptError | None:

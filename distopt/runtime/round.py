@@ -29,6 +29,7 @@ from distopt.transport import Pending
 
 _IN_FLIGHT_BYTES = 16 << 20
 _PATIENCE_S = 0.05
+_HEADER_PATIENCE_S = 2.0
 
 
 class Round:
@@ -83,6 +84,8 @@ class Round:
     def _launch_ready(self) -> None:
         schedule, lane = self.window.schedule, self.site.lane
         while self._next < len(schedule) and not self._missing[schedule[self._next]]:
+            if not lane.threaded and not self.opening.arrives_within(_HEADER_PATIENCE_S):
+                return  # A peer may be waiting for this rank's backward to go on.
             self._open()
             bucket = self.window.buckets[schedule[self._next]]
             if bucket.plan.sparse and not lane.threaded:
@@ -164,7 +167,7 @@ class Round:
         window.schedule.sort(key=arrival.__getitem__)
         window.used = np.where(window.consumed, window.used, False) | self._used_anywhere()
         window.reductions += 1
-        window.contributed |= self._had
+        window.contributed = (window.contributed & window.consumed) | self._had
         window.unsent[:] = False
         for bucket in self._reduced:
             if not bucket.plan.consumed:
@@ -220,6 +223,8 @@ class Round:
         bucket = self.window.buckets[position]
         terms = self._terms(bucket)
         live = self.opening.live[bucket.indices].any() if terms.alone else self.opening.live_buckets[position]
+        if not bucket.plan.local and self.opening.live_buckets[position]:
+            bucket.dormant = False
         if terms.averaged:
             grads[:] = [grad and grad() for grad in grads]
         if live and any(terms.masses):

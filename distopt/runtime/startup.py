@@ -25,6 +25,7 @@ from distopt.runtime.replica import Buffers, fingerprint
 from distopt.runtime.site import digest
 from distopt.strategy import Place, format_ranks
 from distopt.transport import Control
+from distopt.transport.rendezvous import start_default_group
 
 Result = TypeVar("Result")
 
@@ -47,7 +48,7 @@ def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
     if launched and not dist.is_initialized():
         if device.type != "cpu":
             torch.accelerator.set_device_index(device)
-        dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
+        start_default_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if not (dist.is_available() and dist.is_initialized()):
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:

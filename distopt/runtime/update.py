@@ -11,6 +11,11 @@ from distopt.runtime.memory import Readback, widest_float
 from distopt.runtime.window import Window
 
 
+def clip_coefficient(norm: Tensor, max_norm: float) -> Tensor:
+    """As in `torch.nn.utils.clip_grad_norm_`."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
 class Update:
     def __init__(self, window: Window, weight: float) -> None:
         self.window, self.site, self.weight = window, window.site, weight
@@ -57,8 +62,7 @@ class Update:
         return self.norm
 
     def clip(self, max_norm: float) -> None:
-        # As in torch.nn.utils.clip_grad_norm_.
-        coefficient = (max_norm / (self.measure() + 1e-6)).clamp(max=1.0)
+        coefficient = clip_coefficient(self.measure(), max_norm)
         self.coefficient = coefficient if self.coefficient is None else coefficient.minimum(self.coefficient)
 
     def skip_if_nonfinite(self) -> None:

@@ -24,10 +24,11 @@ class FlatWeights:
         for param, home in zip(params, self.homes, strict=True):
             param.data = home.copy_(param.data)
 
+    def strayed(self) -> bool:
+        """Whether a parameter was given other memory, as `p.data = ...` does."""
+        return [param.data_ptr() for param in self.params] != self.addresses
+
     def reclaim(self) -> None:
-        """Take back parameters that were given other memory, as `p.data = ...` does."""
-        if [param.data_ptr() for param in self.params] == self.addresses:
-            return
         for param, home, name in zip(self.params, self.homes, self.names, strict=True):
             was, now = ((tuple(t.shape), t.dtype, t.device) for t in (home, param))
             if was != now:

@@ -34,8 +34,13 @@ class Window:
         self.shared = np.flatnonzero(~self.own)
         self.in_optimizer = np.array([spec.optimizer is not None for spec in specs], bool)
         reason = " and ".join(site.policy.consumers) or "precision.loss_scale"
-        self.gradients = LocalGradients(params, [spec.name for spec in specs], self.consumed.tolist(), reason)
+        names = [spec.name for spec in specs]
+        self.gradients = LocalGradients(
+            params, names, self.consumed.tolist(), self.in_optimizer.tolist(), reason
+        )
         self.reductions = 0
+        self.bad_batch = False
+        """One of weight 0, which may have put NaNs in the buffers, has run since they were synced."""
         self.restart()
 
     def _mask(self) -> np.ndarray:
@@ -51,6 +56,7 @@ class Window:
         self.used_earlier = self._mask()
         self.folded = self._mask()
         """Has a gradient in this rank's local window."""
+        self.earlier_max_norm: float | None = None
         self.settled: tuple[Hyper, float] | None = None
         """The hyperparameters and weight of an update that began during backward, and cannot change now."""
         for bucket in self.buckets:
@@ -77,6 +83,12 @@ class Window:
     @property
     def weight(self) -> float:
         return self.earlier_weight + self.gradients.weight
+
+    @property
+    def max_norm(self) -> float | None:
+        """The tightest limit that `clip_grad_norm_` has left to the update."""
+        limits = (self.earlier_max_norm, self.gradients.max_norm)
+        return min((limit for limit in limits if limit is not None), default=None)
 
     @property
     def is_open(self) -> bool:
@@ -110,6 +122,7 @@ class Window:
                 bucket.reducer.commit()
             self.used_earlier = self.used.copy()
         self.earlier_weight += gradients.weight
+        self.earlier_max_norm = self.max_norm
         self.micro_batches += 1
         self._next_micro_batch()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -12,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distopt._compat.distributed import is_registered, new_named_group
+from distopt._compat.distributed import default_store, is_registered, new_named_group
 from distopt.errors import CommunicationError
+from distopt.transport.rendezvous import fresh_name, may_be_restarted
 
 _created: Counter[tuple[int, ...]] = Counter()
 _UNUSED_TAG = 99
@@ -29,10 +29,12 @@ class Group:
         if self.size > 1:
             key = tuple(ranks)
             _created[key] += 1
-            # A restarted job may find the keys of its last attempt in the store.
-            identity = (key, _created[key], os.environ.get("TORCHELASTIC_RESTART_COUNT"))
-            name = "distopt-" + hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest()
+            name = (
+                "distopt-" + hashlib.blake2b(repr((key, _created[key])).encode(), digest_size=8).hexdigest()
+            )
             with self.awaiting("all ranks to call wrap()"):
+                if may_be_restarted():
+                    name = "distopt-" + fresh_name(default_store(), name, rank, self.size, timeout_s)
                 self.handle = new_named_group(self.ranks, backend, name, timedelta(seconds=timeout_s))
 
     def peers(self) -> list[int]:

@@ -200,13 +200,19 @@ def test_a_rank_that_sits_out_gets_the_others_edits(mode, how):
 
 
 @on_ranks(2)
-def test_buffers_come_from_a_rank_that_had_good_data():
+@pytest.mark.parametrize(
+    "strategy", [{"accumulate": {"steps": 2}}, {"local_sgd": {"steps": 2, "begin_step": 0}}], ids=str
+)
+def test_buffers_come_from_a_rank_that_had_only_good_data(strategy):
     model = build(lambda: nn.Sequential(nn.Linear(7, 3), nn.BatchNorm1d(3)))
-    optimizer = distopt.wrap(model, OPTIMIZERS["sgd"](model.parameters()), MODES["stage2"])
-    x, _ = batch(0)
-    optimizer.backward(model(x if rank() else x * NAN).square().mean(), weight=rank())
-    good = everyones(model[1].running_mean.tolist())[1]
-    optimizer.step()
+    optimizer = distopt.wrap(model, OPTIMIZERS["sgd"](model.parameters()), strategy)
+    for key in range(2):
+        x, _ = batch(key)
+        weight = max(key, rank())
+        optimizer.backward(model(x if weight else x * NAN).square().mean(), weight)
+        good = everyones(model[1].running_mean.tolist())[1]
+        optimizer.step()
+        optimizer.zero_grad()
     assert model[1].running_mean.tolist() == good
 
 

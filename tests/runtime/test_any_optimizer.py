@@ -33,11 +33,18 @@ class Quirky(torch.optim.SGD):
     @torch.no_grad()
     def step(self, closure=None):
         self.calls += 1
+        self.state["total"] = self.state.get("total", 0) + self.calls
         for group in self.param_groups:
             group["seen"] = group.get("seen", 0) + 1
             for param in group["params"]:
                 if param.grad is not None:
-                    rate = group["lr"] * self.boost.get(param, 1) / self.calls / group["seen"]
+                    rate = (
+                        group["lr"]
+                        * self.boost.get(param, 1)
+                        * self.calls
+                        / self.state["total"]
+                        / group["seen"]
+                    )
                     param.data = param.data - rate * param.grad / param.grad.norm()
 
 
@@ -196,3 +203,53 @@ def test_add_param_group_to_a_list_and_refusals_that_change_nothing():
     pair.optimizer.add_param_group({"params": first.parameters()}, optimizer=adamw)
     pair.plain[1].add_param_group({"params": pair.reference.first.parameters()})
     pair.train(2, 1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["plain", "stage2"])
+@pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
+@pytest.mark.parametrize("scales", [(None, None), (1024, None), (None, 8), (1024, 8)], ids=str)
+def test_one_weighted_backward_through_two_models(scales, ddp, mode):
+    pairs = [Pair(MODES[mode] | {"precision": {"loss_scale": scale}}, ddp=ddp) for scale in scales]
+    weights = [(0, 3), (2, 5)]
+
+    def loss(models, *key):
+        return loss_of(models[0], *key) * loss_of(models[1], *key, 1)
+
+    for key, weight in enumerate(weights[rank()]):
+        pairs[0].optimizer.backward(loss([pair.model for pair in pairs], key, rank()), weight)
+    references = [pair.reference for pair in pairs]
+    terms = [loss(references, key, other) * weights[other][key] for other in range(2) for key in range(2)]
+    (sum(terms) / 10).backward()
+    for pair in pairs:
+        pair.optimizer.step()
+        pair.plain.step()
+        pair.check()
+
+
+@on_ranks(2)
+@modes
+def test_ranks_may_reach_two_models_in_opposite_orders(mode):
+    pairs = [Pair(MODES[mode]) for _ in range(2)]
+    sum(loss_of(pair.model, rank()) for pair in pairs[:: (-1) ** rank()]).backward()
+    for pair in pairs:
+        pair.optimizer.step()
+        pair.follow(loss_of(pair.reference, other) for other in range(2))
+        pair.check()
+
+
+@on_ranks(1)
+def test_an_optimizer_around_another_is_refused():
+    with pytest.raises(distopt.StrategyError, match=r"Lookahead.*another optimizer"):
+        Pair({}, lambda params: timm_optimizer("lookahead").Lookahead(OPTIMIZERS["sgd"](params)))
+
+
+@on_ranks(2)
+def test_after_add_param_group_zeroed_gradients_are_no_backward():
+    pair = Pair({}, lambda params: OPTIMIZERS["sgd"](list(params)[2:]))
+    loss_of(pair.model, rank()).backward()
+    pair.optimizer.step()
+    pair.optimizer.zero_grad(set_to_none=False)
+    pair.optimizer.add_param_group({"params": pair.module.first.parameters()})
+    pair.optimizer.step()
+    assert pair.optimizer.last_step.weight == 0

@@ -124,3 +124,27 @@ def test_a_step_without_a_backward_is_refused_on_every_rank():
 def test_the_plan_says_that_stage_2_frees_no_gradients():
     assert "frees no gradient memory" in str(Pair(MODES["stage2"], ddp={}).optimizer.plan)
     assert "frees no gradient memory" not in str(Pair(MODES["stage2"]).optimizer.plan)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("bucket_view", [False, True])
+@pytest.mark.parametrize("no_sync", [False, True])
+def test_a_window_with_two_backwards_and_a_head_that_only_its_start_uses(no_sync, bucket_view):
+    options = {"find_unused_parameters": True, "gradient_as_bucket_view": bucket_view}
+    pair = Pair({"accumulate": {"steps": 2}}, ddp=options)
+
+    def start(model, *key):
+        return (loss_of(model, *key, part, extra=key == (1, 0)) for part in range(2))
+
+    for step in range(3):
+        with pair.model.no_sync() if no_sync else torch.enable_grad():
+            for loss in start(pair.model, step, rank()):
+                loss.backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+        loss_of(pair.model, step, rank(), extra=False).backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+        ends = [loss_of(pair.reference, step, other, extra=False) for other in range(2)]
+        pair.follow([sum(start(pair.reference, step, other)) for other in range(2)] + ends)
+        pair.check()

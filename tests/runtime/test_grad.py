@@ -207,8 +207,11 @@ def test_what_comes_too_late_for_overlap_raises(strategy, ddp):
     def set_grad():
         pair.module.head.bias.grad = torch.ones(3, dtype=torch.float64)
 
+    def edit_weight():
+        pair.module.head.bias.detach().mul_(1)
+
     for step, (late, cause) in enumerate(
-        [(change_lr, "lr"), (pair.model.zero_grad, "cleared"), (set_grad, "set")]
+        [(change_lr, "lr"), (pair.model.zero_grad, "cleared"), (set_grad, "set"), (edit_weight, "edited")]
     ):
         loss_of(pair.model, step, rank()).backward()
         late()
@@ -230,3 +233,73 @@ def test_what_comes_too_late_for_overlap_raises(strategy, ddp):
     pair.optimizer.step()
     pair.follow(loss_of(pair.reference, other) for other in range(2))
     pair.check()
+
+
+@on_ranks(2)
+@kept
+@pytest.mark.parametrize(
+    "how", ["zeroes in place", "clears and retries", "clips before the other has finished"]
+)
+def test_kept_gradients_that_the_ranks_treat_differently_raise(how, mode):
+    pair = Pair(MODES[mode])
+    loss_of(pair.model, rank()).backward()
+    with pytest.raises(
+        distopt.StrategyError, match="no_sync" if "clips" in how else r"Only rank 1.*weight=0"
+    ):
+        if rank() == 1 and "clips" not in how:
+            pair.model.zero_grad(set_to_none="retries" in how)
+        if rank() == 0 and "clips" in how:
+            nn.utils.clip_grad_norm_(pair.model.parameters(), 0.1)
+        elif rank() == 1 and "zeroes" not in how:
+            loss_of(pair.model, 5).backward()
+        pair.optimizer.step()
+    pair.check()
+    pair.optimizer.zero_grad()
+    pair.train(2)
+
+
+@on_ranks(3)
+@kept
+def test_an_edit_that_only_one_rank_makes_holds_for_all(mode):
+    pair = Pair(MODES[mode])
+    for step in range(2):
+        backward_both(pair, step)
+        for model in (pair.reference, pair.module) if rank() == 1 else (pair.reference,):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        step_both(pair)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["plain", "stage2"])
+def test_clearing_discards_the_weight_also_beside_a_parameter_outside_the_optimizer(mode):
+    pair = Pair(MODES[mode], lambda params: torch.optim.SGD(list(params)[2:], lr=0.1))
+    pair.optimizer.backward(loss_of(pair.model, 9), weight=100)
+    pair.optimizer.clip_grad_norm_(1e-3)
+    pair.optimizer.zero_grad()
+    pair.optimizer.backward(loss_of(pair.model, rank()), weight=4)
+    pair.optimizer.step()
+    assert (pair.optimizer.last_step.weight, pair.optimizer.last_step.clip_coefficient) == (8, None)
+    pair.follow(loss_of(pair.reference, other) for other in range(2))
+    pair.check()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["plain", "stage2"])
+def test_a_backward_after_one_of_weight_0_does_not_count_the_others_twice(mode):
+    pair = Pair(MODES[mode])
+    weights = [(0, 3), (2, 1)]
+    for key, weight in enumerate(weights[rank()]):
+        pair.optimizer.backward(loss_of(pair.model, key, rank()), weight)
+    pair.optimizer.step()
+    pair.follow((loss_of(pair.reference, key, other) for other in range(2) for key in range(2)), [0, 3, 2, 1])
+    pair.check()
+
+
+@on_ranks(1)
+def test_a_grad_written_in_place_without_a_backward_warns():
+    pair = Pair()
+    loss_of(pair.model, 0).backward()
+    pair.optimizer.step()
+    pair.module.head.bias.grad.fill_(1)
+    with pytest.warns(UserWarning, match="assign them"):
+        pair.optimizer.step()

@@ -211,3 +211,19 @@ def test_the_paths_of_accelerators_and_of_large_jobs(mode, variant):
                     model, step, other, extra=step in (other * (not alike), 3)
                 )
             )
+
+
+@on_ranks(2)
+def test_without_a_thread_a_late_header_does_not_block_backward():
+    class Late(Talkative):
+        def forward(self, x, extra):
+            hidden = AllReduceInBackward.apply(self.first(x)) if self.talks else self.first(x)
+            return self.head(self.second(hidden)) if extra else hidden[:, :3]
+
+    pair = Pair(MODES["stage2"] | TINY, model=build(Late))
+    pair.reference.talks = False
+    for param in (*pair.module.extra.parameters(), *pair.reference.extra.parameters()):
+        param.requires_grad_(False)
+    pair.optimizer._pipeline.site.lane.threaded = False
+    # Rank 1's first gradient comes after the model's collective, which rank 0 has yet to reach.
+    pair.step(lambda model, other: loss_of(model, other, extra=other == 0))

@@ -170,6 +170,20 @@ def test_local_sgd_with_lars_per_rank_a_window_a_local_clip_and_a_common_verdict
     pair.check()
 
 
+@on_ranks(2)
+def test_local_sgd_averages_a_layer_that_one_rank_thawed_for_a_while():
+    model = build()
+    model.first.requires_grad_(False)
+    pair = Pair({"local_sgd": {"steps": 2, "begin_step": 0}}, model=model)
+    for step in range(2):
+        model.first.requires_grad_((step, rank()) == (0, 1))
+        loss_of(model, step, rank()).backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+    assert bits(model.first) != bits(pair.reference.first)
+    assert_replicas_identical(model)
+
+
 def documented_stage():
     """Runs the example of the docs, and returns its strategy."""
     page = (Path(__file__).parents[2] / "docs" / "custom-stages.md").read_text()

@@ -28,7 +28,7 @@ transports = pytest.mark.parametrize("transport", ["p2p", "collective"])
 
 
 def state_bits(optimizer):
-    entries = optimizer.state_dict()["state"].values()
+    entries = optimizer.state.values()
     return [
         value.tolist() for entry in entries for value in entry.values() if isinstance(value, torch.Tensor)
     ]
@@ -319,3 +319,30 @@ def test_a_loss_that_is_never_finite_does_not_skip_for_ever():
             pair.optimizer.backward(loss_of(pair.model, 0) * math.nan)
             pair.optimizer.step()
             pair.optimizer.zero_grad()
+
+
+@on_ranks(2)
+@late_modes
+def test_a_second_clip_sees_what_the_first_has_left(mode):
+    pair = Pair(MODES[mode])
+    loss_of(pair.model, rank()).backward()
+    first = pair.optimizer.clip_grad_norm_(0.01)
+    assert pair.optimizer.clip_grad_norm_(math.inf).item() == pytest.approx(0.01, rel=1e-4)
+    pair.optimizer.step()
+    assert pair.optimizer.last_step.grad_norm == first.item()
+    pair.follow((loss_of(pair.reference, other) for other in range(2)), max_norm=0.01)
+    pair.check()
+
+
+@on_ranks(2)
+def test_a_kept_grad_never_shows_the_loss_scale():
+    pair = Pair({"precision": {"loss_scale": 1024}})
+    with pair.optimizer.no_sync():
+        pair.optimizer.backward(loss_of(pair.model, rank()))
+    (expected,) = torch.autograd.grad(loss_of(pair.reference, rank()), pair.reference.head.bias)
+    torch.testing.assert_close(pair.module.head.bias.grad, expected)
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        pair.optimizer.backward(torch.zeros(()), weight=5)
+    pair.optimizer.step()
+    pair.follow(loss_of(pair.reference, other) for other in range(2))
+    pair.check()

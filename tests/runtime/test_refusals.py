@@ -99,6 +99,11 @@ def test_models_and_optimizers_that_cannot_be_wrapped():
     refused(r"first\.weight is trainable", model, SGD(params[1:]), {"accumulate": {"steps": 2}})
     refused("needs a DistributedDataParallel", model, SGD(params), comm_hook=HOOK)
     refused("matches none", model, None, {"optimizer": {"name": "sgd", "groups": [{"match": "x*", "lr": 1}]}})
+    table = nn.Embedding(3, 3, max_norm=1)
+    refused("max_norm.*drift", table, SGD(table.parameters()))
+    started = SGD(params)
+    started.state[params[0]]["momentum_buffer"] = torch.ones_like(params[0])
+    refused("has momentum already.*lr_in_momentum: false", model, started, {"lars": True})
     half = build(dtype=torch.float16)
     refused("master_weights: true", half, SGD(half.parameters()), {"precision": {"loss_scale": 8}})
     model.extra.weight.data = model.head.weight.data
@@ -142,11 +147,13 @@ def test_the_original_optimizer_and_a_second_wrap_raise():
 
 
 @on_ranks(1)
-@pytest.mark.parametrize("change", ["cast", "assign", "append"])
+@pytest.mark.parametrize("change", ["cast", "there and back", "assign", "append"])
 def test_changes_behind_the_optimizers_back_raise(change):
     pair = Pair(MODES["stage2"])
     if change == "cast":
         pair.module.float()
+    elif change == "there and back":
+        pair.module.float().double()
     elif change == "assign":
         pair.module.load_state_dict(build().state_dict(), assign=True)
     else:

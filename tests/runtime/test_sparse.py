@@ -131,3 +131,19 @@ def test_what_would_make_a_table_dense_is_refused():
     for remedy, (strategy, make) in cases.items():
         with pytest.raises(distopt.StrategyError, match=rf"table\.weight has sparse gradients.*{remedy}"):
             Pair(strategy, make, build(Lookup))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["plain", "stage2"])
+@pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
+@pytest.mark.parametrize("synced", [False, True])
+def test_several_weighted_backwards_under_a_loss_scale(synced, ddp, mode):
+    pair = Pair(MODES[mode] | {"precision": {"loss_scale": 1024}}, RULES["sgd"], build(Lookup), ddp)
+    pair.reference.table.sparse = False
+    weights = [(0, 3, 1), (2, 5, 0)]
+    for key, weight in enumerate(weights[rank()]):
+        with pair.optimizer.no_sync() if key < 2 and not synced else torch.enable_grad():
+            pair.optimizer.backward(pair.model(key, rank()), weight)
+    pair.optimizer.step()
+    pair.follow((pair.reference(key, other) for other in range(2) for key in range(3)), sum(weights, ()))
+    pair.check()

@@ -1,0 +1,47 @@
+"""Names that no earlier attempt of a job has used.
+
+torchrun keeps its store over a restart, with the addresses of ranks that are dead by now.
+"""
+
+import os
+import time
+import uuid
+from datetime import timedelta
+
+import torch.distributed as dist
+
+
+def may_be_restarted() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def fresh_name(store: dist.Store, topic: str, rank: int, size: int, timeout_s: float) -> str:
+    """The first rank's random token. It answers each other rank's own token, so no old key can be taken."""
+    store, timeout = dist.PrefixStore(topic, store), timedelta(seconds=timeout_s)
+    token = uuid.uuid4().hex
+    if rank != 0:
+        store.set(f"token/{rank}", token)
+        store.wait([f"answer/{token}"], timeout)
+        name = store.get(f"answer/{token}").decode()
+        store.add(f"joined/{name}", 1)
+        return name
+    keys, deadline = [f"token/{other}" for other in range(1, size)], time.monotonic() + timeout_s
+    answered: set[bytes] = set()
+    while store.add(f"joined/{token}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("Timed out waiting for the other ranks.")
+        store.wait(keys, timeout)
+        for theirs in set(map(store.get, keys)) - answered:
+            store.set(f"answer/{theirs.decode()}", token)
+            answered.add(theirs)
+        time.sleep(0.005)
+    return token
+
+
+def start_default_group(backend: str) -> None:
+    store, rank, size = next(dist.rendezvous("env://"))
+    if may_be_restarted():
+        store = dist.PrefixStore(
+            fresh_name(store, "distopt", rank, size, store.timeout.total_seconds()), store
+        )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
