@@ -137,7 +137,8 @@ class LocalGradients:
         if not self.ran:
             self._forget()
         for index in self.kept if self.averaged and weight and not self.weight else ():
-            self.take(index)  # It is all the other ranks', who hand it in again.
+            if (grad := self.peek(index)) is not None:
+                grad.zero_()  # It is all the other ranks', who hand it in again.
         before, total = (self.weight, self.ran, self.unsent), self.weight + weight
         shrink = self.weight / total if self.weight else 1.0
         self._multiply(list(self.covers), shrink)
@@ -215,6 +216,17 @@ class LocalGradients:
             self.take(index)
         self.covered, self.present[:], self.kept_scale = [], False, 1.0
         self.restart()
+
+    def take_over(self, earlier: "LocalGradients") -> None:
+        """Go on from the record of fewer parameters, between two updates."""
+        earlier.inspect()
+        earlier.release()
+        known = len(earlier.params)
+        self.zeroed[:known], self.present[:known] = earlier.zeroed, earlier.present
+        self.cover()
+        for index in self.kept:
+            self.publish(index, self.params[index].grad)
+        self.watch.forget()
 
     def release(self) -> None:
         for index, cover in self.covers.items():

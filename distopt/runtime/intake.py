@@ -162,7 +162,8 @@ class Intake:
         if current.hyper is not None:
             window.settled = (current.hyper, current.opening.weight)
             self._versions = self._weight_versions()
-        gradients.cleared[:] = gradients.zeroed[:] = False
+        gradients.cleared[:] = False
+        gradients.zeroed &= not gradients.weight  # Without a weight, they have not been counted yet.
         gradients.touch, gradients.averaged = Touch.NONE, site.size > 1
         gradients.unsent = latecomer is not None
         if gradients.unsent:

@@ -67,12 +67,13 @@ class Pipeline:
                 new.append(Bucket(layout, params, specs, site, kernel))
             self.buckets.append(existing.get(layout) or new[-1])
         self._assign_twins(new)
+        earlier = None
         if self.feed is not None:
             self.feed.close()
-            self.window.gradients.release()
+            earlier = self.window.gradients
         self.window: Window = Window(site, params, specs, self.buckets)
-        for index in self.window.gradients.kept if existing else ():
-            self.window.gradients.publish(index, params[index].grad)  # They were not set by hand.
+        if earlier is not None:
+            self.window.gradients.take_over(earlier)
         self.intake = Intake(self.window, self.settle, self._prepare, inventory.ddp is not None)
         self.feed = (
             DDPFeed(self.intake, inventory.ddp, self.comm_hook) if inventory.ddp else ModuleFeed(self.intake)

@@ -55,6 +55,8 @@ class Round:
         self._in_flight: deque[tuple[Ticket, int]] = deque()
         self._allowance = _IN_FLIGHT_BYTES
         self._reduced: list[Bucket] = []
+        self._unchanged: list[tuple[int, Tensor | None]] = []
+        """Kept gradients that no rank had anything to add to."""
         self._gathers: list[Pending] = []
         self._trailer: Callable[[], np.ndarray] | None = None
         self._posted, self._trailer_lock = threading.Event(), threading.Lock()
@@ -172,6 +174,9 @@ class Round:
         for bucket in self._reduced:
             if not bucket.plan.consumed:
                 window.publish(bucket)
+        for index, grad in self._unchanged:
+            if grad is not None:  # A copy, since under DDP it lies in DDP's bucket.
+                window.gradients.publish(index, grad / window.gradients.kept_scale)
         return int(flags[-1]) - 1
 
     def latecomer(self) -> str | None:
@@ -232,6 +237,8 @@ class Round:
                 transient = self.updates and bucket.plan.consumed
                 bucket.reducer.reduce(grads, self.window.unsent[bucket.indices], terms, transient)
             self._reduced.append(bucket)
+        elif not bucket.plan.consumed and not terms.averaged:
+            self._unchanged.extend(zip(bucket.members, grads, strict=True))
         grads.clear()
         if self.updates and self.opening.weight:
             self._update(bucket, terms.weight)
