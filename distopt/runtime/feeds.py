@@ -186,7 +186,8 @@ class DDPFeed(Feed):
             self._make_up_gradients()
         if self.ddp.find_unused_parameters:
             self._remembered.add(index)
-            self._made_up.discard(index)
+            if not self.intake.discarding:
+                self._made_up.discard(index)
 
     def _make_up_gradients(self) -> None:
         """DDP expects a `.grad` wherever its no_sync() saw one, but a step() since may have taken it."""

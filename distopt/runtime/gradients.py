@@ -44,6 +44,7 @@ class LocalGradients:
         """Cleared in place. For torch.optim that is a gradient of zero, rather than none."""
         self.published = [0] * len(params)
         """The address of each kept `.grad` that distopt has seen before, and so was not set by hand."""
+        self.weight = 0.0
         self.max_norm: float | None = None
         """A clip that was asked for, and is left to the update."""
         self.kept_scale = 1.0
@@ -52,12 +53,17 @@ class LocalGradients:
 
     def restart(self) -> None:
         """Begin the next micro-batch."""
+        self.counted()
         self._forget()
-        self.cleared[:] = self.zeroed[:] = False
         self.touch = Touch.NONE
         """The most that was done to the kept gradients since the last reduction."""
         self.watch.forget()
         self.leftovers.record()
+
+    def counted(self) -> None:
+        """What was cleared has been taken into account. Zeros only are by a micro-batch with a weight."""
+        self.cleared[:] = False
+        self.zeroed &= not self.weight
 
     def _forget(self) -> None:
         """What came before does not count."""
@@ -214,7 +220,8 @@ class LocalGradients:
     def discard(self) -> None:
         for index in range(len(self.params)):
             self.take(index)
-        self.covered, self.present[:], self.kept_scale = [], False, 1.0
+        self.covered, self.kept_scale = [], 1.0
+        self.present[:] = self.zeroed[:] = False
         self.restart()
 
     def take_over(self, earlier: "LocalGradients") -> None:

@@ -37,6 +37,8 @@ class Intake:
         """Gives None unless a backward pass is under way."""
         self.managed = False
         """That pass was started by `optimizer.backward`."""
+        self.discarding = False
+        """With weight 0."""
         self.join: Callable[[], object] | None = None
         """Set during another optimizer's `backward`, for if that reaches this model too."""
         self.syncing = True
@@ -79,7 +81,7 @@ class Intake:
         """Around a backward pass with a weight. Gives the factor for its gradients."""
         factor, undo = self.gradients.begin_weighted(weight, self.site.chain.loss_scale())
         self.window.bad_batch |= not weight
-        self.managed, passes = True, self._passes
+        self.managed, self.discarding, passes = True, not weight, self._passes
         try:
             yield factor
         except BaseException:
@@ -91,7 +93,7 @@ class Intake:
                     self._abandon()
             raise
         finally:
-            self.managed = False
+            self.managed = self.discarding = False
             self.gradients.end_weighted()
 
     def begin(self, first: int) -> None:
@@ -162,8 +164,7 @@ class Intake:
         if current.hyper is not None:
             window.settled = (current.hyper, current.opening.weight)
             self._versions = self._weight_versions()
-        gradients.cleared[:] = False
-        gradients.zeroed &= not gradients.weight  # Without a weight, they have not been counted yet.
+        gradients.counted()
         gradients.touch, gradients.averaged = Touch.NONE, site.size > 1
         gradients.unsent = latecomer is not None
         if gradients.unsent:
