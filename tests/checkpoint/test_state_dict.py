@@ -20,6 +20,8 @@ from tests.runtime.oracle import OPTIMIZERS, SMALL_BUCKETS, STAGE_2, Pair, build
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 ALL = SETUPS | APART
+# When and where a gradient is reduced makes no difference to a state dict.
+LAYOUTS = [name for name in SETUPS if name not in ("forward", "bf16", "accumulate", "ddp")]
 MAKE = OPTIMIZERS | {
     "rmsprop": lambda params: torch.optim.RMSprop(params, lr=0.01, momentum=0.5),
     "dampened": lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9, dampening=0.5),
@@ -42,7 +44,7 @@ def moved(value):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("setup", ALL)
+@pytest.mark.parametrize("setup", [*LAYOUTS, *APART])
 def test_each_rank_resumes_from_its_own_state_dict(setup):
     first = Run(**ALL[setup]).train()
     loop, saved = first.loop_state(), through_a_file(first.optimizer.state_dict())
@@ -58,7 +60,7 @@ def test_each_rank_resumes_from_its_own_state_dict(setup):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", LAYOUTS)
 def test_a_consolidated_state_dict_resumes_on_every_rank(setup):
     first = Run(**SETUPS[setup]).train()
     loop, saved = first.loop_state(), through_a_file(first.whole())
@@ -74,7 +76,7 @@ def test_a_consolidated_state_dict_resumes_on_every_rank(setup):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("setup", [name for name in SETUPS if name != "several"])
+@pytest.mark.parametrize("setup", [name for name in LAYOUTS if name != "several"])
 def test_a_consolidated_state_dict_loads_into_the_plain_optimizer(setup):
     options = {key: value for key, value in SETUPS[setup].items() if key in ("dtype", "sparse", "complex_")}
     first, model = Run(**SETUPS[setup]).train(), Zoo(**options)
@@ -230,7 +232,7 @@ def dcp_load(second, path, **options):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("setup", [name for name in ALL if name != "stage2"])
+@pytest.mark.parametrize("setup", [name for name in (*LAYOUTS, *APART) if name != "stage2"])
 def test_torchs_distributed_checkpoint_resumes_bit_for_bit(setup, tmp_path):
     first = Run(**ALL[setup]).train()
     loop = first.loop_state()
