@@ -49,6 +49,10 @@ def _number(name: str, value: Any, finite: bool = True) -> float:
     return number
 
 
+def _same_items(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(first[key] is second[key] for key in first)
+
+
 class DistributedOptimizer(Optimizer):
     """What `distopt.wrap` returns. Call the methods marked collective on every rank, in the same order."""
 
@@ -56,6 +60,7 @@ class DistributedOptimizer(Optimizer):
         super().__init__([{"params": []}], {})
         self._pipeline = pipeline
         self._shown: tuple[Any, dict[Tensor, Any]] = (None, {})
+        self._handed_out: dict[Tensor, Any] | None = None
         self._whole: dict[Tensor, Any] | None = None
         first, *others = originals = pipeline.inventory.optimizers
         common = {
@@ -96,9 +101,25 @@ class DistributedOptimizer(Optimizer):
         pipeline.synchronize()
         revisions = [bucket.updater.revision for bucket in pipeline.buckets if bucket.updater]
         stamp = (revisions, pipeline.outcome if pipeline.twins else None)
-        if stamp != self._shown[0] or not self._shown[1]:
-            self._shown = (stamp, state.entries(pipeline))
+        if stamp != self._shown[0]:
+            self._shown, self._handed_out = (stamp, state.entries(pipeline)), None
+        if self._handed_out is None:
+            self._handed_out = {param: dict(entry) for param, entry in self._shown[1].items()}
         return self._shown[1]
+
+    def _require_state_intact(self) -> None:
+        """An assignment or a `del` in what `state` gave would change nothing, so say so."""
+        shown, given = self._shown[1], self._handed_out
+        if given is None or (
+            len(shown) == len(given)
+            and all(param in shown and _same_items(shown[param], entry) for param, entry in given.items())
+        ):
+            return
+        self._shown, self._handed_out = (None, {}), None
+        raise DistoptError(
+            "An entry of optimizer.state was replaced or removed, which does not reach the flat buffers that "
+            "hold the state. Edit its tensors in place, as with zero_(), or use load_state_dict()."
+        )
 
     @state.setter
     def state(self, value: Any) -> None:
@@ -134,9 +155,8 @@ class DistributedOptimizer(Optimizer):
         self._step(flush=True)
 
     def _step(self, flush: bool) -> None:
-        if self._shown[0] is not None and not self._shown[1]:
-            self._shown = (None, {})
-            raise DistoptError("optimizer.state.clear() does not reset the state. Use load_state_dict().")
+        self._require_state_intact()
+        self._handed_out = None
         for optimizer in (self, *self._pipeline.inventory.optimizers):
             compat.note_step(optimizer)
         try:
@@ -186,6 +206,7 @@ class DistributedOptimizer(Optimizer):
         """This rank's state; never communicates. If that is a shard, a plain optimizer refuses to load it."""
         self._pipeline.settle()
         state.require_closed_window(self._pipeline, "saving the state")
+        self._require_state_intact()
         return super().state_dict()
 
     def _export(self, packed: dict[str, Any]) -> dict[str, Any]:
@@ -215,7 +236,7 @@ class DistributedOptimizer(Optimizer):
 
     def close(self) -> None:
         """Finish pending work, remove the hooks, and free buffers and state. The model stays usable."""
-        self._shown, self._whole = (None, {}), None
+        self._shown, self._handed_out, self._whole = (None, {}), None, None
         self._close()
 
     def __getstate__(self) -> NoReturn:
