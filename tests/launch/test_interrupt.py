@@ -42,7 +42,9 @@ def test_ctrl_c_ends_ranks_that_wait_for_each_other(where, tmp_path):
         "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     }
     command = [sys.executable, "-c", SCRIPT]
-    ranks = [subprocess.Popen([*command, str(rank), tmp_path / "store", where], **options) for rank in range(2)]
+    ranks = [
+        subprocess.Popen([*command, str(rank), tmp_path / "store", where], **options) for rank in range(2)
+    ]
     try:
         for process in ranks:
             assert "ready\n" in iter(process.stdout.readline, "")
