@@ -93,6 +93,13 @@ class Background:
 _backgrounds: weakref.WeakKeyDictionary[DistributedOptimizer, Background] = weakref.WeakKeyDictionary()
 
 
+def wait_for_saves_into(root: Path) -> None:
+    """Those of other optimizers too: a new save would take their folders for what a killed job has left."""
+    for background in list(_backgrounds.values()):
+        if background.pending and background.pending.path.parent.resolve() == root.resolve():
+            background.pending._thread.join()
+
+
 def background_of(optimizer: DistributedOptimizer) -> Background:
     if optimizer not in _backgrounds:
         _backgrounds[optimizer] = Background()

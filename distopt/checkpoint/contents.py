@@ -48,7 +48,8 @@ class Contents:
             self.parts.add_value(EXTRA, values.encode(extra, "`extra`"))
         self.parts.add_value(of_rank(site.rank, RANK_EXTRA), values.encode(rank_extra, "`rank_extra`"))
 
-        ignored = set(inventory.module.parameters()) - set(inventory.shared_parameters().values())
+        # Those that DDP ignores, and those of a model of which only a part was wrapped.
+        ignored = set(names.module.parameters()) - set(inventory.shared_parameters().values())
         self.ignored = [name for name, param in names.params.items() if param in ignored]
         self.drifts = site.size > 1 and site.chain.keeps_local(pipeline.update_count)
         moving = (
@@ -78,7 +79,8 @@ class Contents:
             else:
                 self._add(MODEL + name, names.value(name), own=name in self.prints or name in self.drifted)
         self._add_state()
-        if not self.rank or any(ignored):
+        # Between two averagings, an unknown optimizer's counters follow its own rank's gradients.
+        if not self.rank or any(ignored) or (self.drifts and self.pipeline.twins):
             candidates = sorted({name for some in ignored for name in some})
             unshared = [name for name in candidates if len({other.get(name) for other in prints}) > 1]
             info = values.encode(self._info(unshared), "An option in the optimizer's groups")

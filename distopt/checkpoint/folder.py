@@ -7,6 +7,7 @@ import re
 import shutil
 import uuid
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,11 @@ def _published(root: Path) -> list[tuple[int, Path]]:
     return sorted(((int(match[1]), root / match[0]) for match in matches if match), reverse=True)
 
 
+def newest(root: Path) -> Path | None:
+    """Whether it is complete or not."""
+    return next((path for _, path in _published(root)), None)
+
+
 def latest(root: Location) -> Path | None:
     """The newest complete checkpoint under `root`, or None.
 
@@ -178,11 +184,12 @@ def publish(unfinished: Path, path: Path, manifest: Manifest) -> None:
     _sync(path.parent)
 
 
-def prune(root: Path, keep: int) -> None:
-    """Remove all but the newest complete checkpoints. What is not one of those is left alone."""
+def prune(root: Path, keep: int, ours: Callable[[Path, Manifest], bool]) -> None:
+    """Remove all but the newest complete checkpoints that are `ours`. All else is left alone."""
     for _, path in _published(root):
         try:
-            read_manifest(path)
+            if not ours(path, read_manifest(path)):
+                continue
             keep -= 1
             if keep < 0:
                 discard(path.rename(root / _unpublished_name()))

@@ -42,12 +42,22 @@ class Names:
         self.keys = {_plain(key): key for key in self.state_dict}
         """For each name, its key in `state_dict`."""
         every = self.module.named_parameters(remove_duplicate=False)
-        self.params = {_plain(key): param for key, param in every if _plain(key) in self.keys}
+        self.params: dict[str, Tensor] = {_plain(key): p for key, p in every if _plain(key) in self.keys}
+        self._follow_renaming()
         self.groups = [[self.of[param] for param in group["params"]] for group in inventory.groups]
         self.kinds = [
             rule.name if rule else type(inventory.optimizers[owner]).__name__
             for rule, owner in zip(inventory.rules, inventory.owners, strict=True)
         ]
+
+    def _follow_renaming(self) -> None:
+        """A state dict may have other names for parameters, as it does under torch's `checkpoint_wrapper`."""
+        renamed = {_place(p): p for p, name in self.of.items() if name not in self.keys and _place(p)}
+        for name in self.keys if renamed else ():
+            if self.is_tensor(name) and (param := renamed.get(_place(self.value(name)))) is not None:
+                self.params[name] = param
+                if self.of[param] not in self.keys:
+                    self.of[param] = name
 
     def value(self, name: str) -> Any:
         return self.state_dict[self.keys[name]]
@@ -61,6 +71,11 @@ class Names:
 
 def _plain(key: str) -> str:
     return key.replace("_orig_mod.", "")
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...] | None:
+    dense = tensor.layout == torch.strided and tensor.numel()
+    return (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if dense else None
 
 
 class Ranks:

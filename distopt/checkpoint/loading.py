@@ -18,10 +18,10 @@ from distopt.errors import CheckpointError
 from distopt.runtime import state
 from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper
-from distopt.runtime.imports import SAME_BUILD, Entry
+from distopt.runtime.imports import SAME_BUILD, Entry, narrowed
 from distopt.runtime.optimizer import DistributedOptimizer
 from distopt.runtime.pipeline import Pipeline
-from distopt.runtime.shard import SHARD, boxes
+from distopt.runtime.shard import MASTER, SHARD, boxes
 from distopt.runtime.updater import Updater
 
 
@@ -86,8 +86,8 @@ class _Restorer:
         if rank is None and info["unshared"]:
             raise CheckpointError(
                 f"In {self.path}, each of {manifest.world_size} ranks has its own {info['unshared'][0]}, "
-                f"which DDP ignored. Load it on {manifest.world_size} ranks, or take one rank's files from "
-                "`distopt checkpoint export --rank`."
+                f"which DDP ignored or wrap() was not given. Load it on {manifest.world_size} ranks, or take "
+                "one rank's files from `distopt checkpoint export --rank`."
             )
         self._require_same("the model", list(names.keys), info["model"])
         self.values = {name: self.view.model(name).read() for name in names.keys if not self._in_place(name)}
@@ -151,8 +151,14 @@ class _Restorer:
                 names.state_dict[key] = self.values[name]
             else:
                 self.view.model(name).read_into([whole_box(names.state_dict[key])])
-        # This copies nothing that is in place already. It is for hooks and extra state.
-        names.module.load_state_dict(names.state_dict)
+        # This copies nothing that is in place already. It is for hooks and extra state. It is not strict,
+        # since a model may leave things out of its state dict, such as a frozen backbone.
+        outcome = names.module.load_state_dict(names.state_dict, strict=False)
+        if unexpected := getattr(outcome, "unexpected_keys", None):
+            raise CheckpointError(
+                f"The model's load_state_dict() does not take {_some(unexpected)}, which its state_dict() "
+                "gives. Add a load hook that undoes the renaming."
+            )
         state.set_groups(pipeline, self.groups)
         hyper = Hyper(pipeline.inventory.groups, pipeline.inventory.rules)
         for bucket in pipeline.window.optimized:
@@ -163,7 +169,10 @@ class _Restorer:
 
     def _entry(self, updater: Updater, slot: int, param: Tensor) -> Entry:
         entry = self.packed.pop(param, {}) | {SHARD: updater.extent(slot)}
-        for field, source in self.view.state(self.names.of[param]).items():
+        sources = self.view.state(self.names.of[param])
+        if MASTER in sources:
+            entry = narrowed(entry, sources[MASTER].stored.dtype, updater, param)
+        for field, source in sources.items():
             entry[field] = source.read() if field == "step" else _own_range(source, updater, slot, param)
         return entry
 

@@ -23,7 +23,7 @@ class Opened:
     """`path` is a checkpoint, or a root of which the newest is meant."""
 
     def __init__(self, path: Path, rank: int | None = None, verify: bool = True) -> None:
-        self.path = path if (path / MANIFEST).exists() or path.is_file() else folder.latest(path) or path
+        self.path = path if (path / MANIFEST).exists() else folder.newest(path) or path
         self.manifest, self.rank, self.verified = folder.read_manifest(self.path), rank, verify
         size = self.manifest.world_size
         if rank is not None and rank >= size:
@@ -58,9 +58,7 @@ class Opened:
         """One file for the model, and one for each optimizer that was wrapped."""
         info = self.view.info
         if self.rank is None and info["unshared"]:
-            raise CheckpointError(
-                f"Each rank has its own {info['unshared'][0]}, which DDP ignored. Choose one with --rank."
-            )
+            raise CheckpointError(f"Each rank has its own {info['unshared'][0]}. Choose one with --rank.")
         owners = sorted(set(info["owners"]))
         names = ["optimizer.pt"] if len(owners) == 1 else [f"optimizer-{owner}.pt" for owner in owners]
         paths = [out / name for name in ("model.pt", *names)]
@@ -92,7 +90,7 @@ class Opened:
         progress = dict(info["progress"])
         if "counters" in progress:
             progress["counters"] = progress["counters"][owner : owner + 1]
-        return {"state": state, "param_groups": groups, PROGRESS: progress}
+        return {"state": exports.loose(progress) | state, "param_groups": groups, PROGRESS: progress}
 
 
 def _worth_showing(key: str, value: Any) -> bool:

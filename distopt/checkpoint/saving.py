@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from distopt.checkpoint import folder
-from distopt.checkpoint.background import PendingSave, background_of
+from distopt.checkpoint.background import PendingSave, background_of, wait_for_saves_into
 from distopt.checkpoint.contents import Contents
 from distopt.checkpoint.folder import Location, Manifest
 from distopt.checkpoint.job import Ranks, pipeline_of
 from distopt.checkpoint.reader import Reader
+from distopt.checkpoint.view import View
 from distopt.checkpoint.writer import Parts, Report, write_metadata, write_parts
 from distopt.errors import CheckpointError
 from distopt.runtime import state
@@ -76,7 +77,7 @@ def save(
 
     def check() -> Contents:
         background.finish()
-        folder.as_path(root, "root")
+        wait_for_saves_into(folder.as_path(root, "root"))
         if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
             raise CheckpointError(f"`keep` is {keep!r}. Pass a whole number from 1 up, or None to keep all.")
         _require_no_gradients(pipeline)
@@ -128,6 +129,15 @@ class _Target:
     keep: int | None
 
 
+def _superseded(trained: set[Any], path: Path, manifest: Manifest) -> bool:
+    """Whether the new checkpoint has all the parameters of this one. Another optimizer's must stay."""
+    try:
+        view = View(Reader(path, manifest.files), manifest.world_size, None, apart=False)
+    except Exception:  # An altered file can raise anything, and must not fail a save that is published.
+        return False
+    return view.trained() <= trained
+
+
 def _write(target: _Target, parts: Parts, ranks: Ranks) -> None:
     def write() -> Report:
         if not target.unfinished.is_dir():
@@ -140,10 +150,11 @@ def _write(target: _Target, parts: Parts, ranks: Ranks) -> None:
     def publish() -> None:
         if reports:
             files = write_metadata(target.unfinished, reports)
-            Reader(target.unfinished, files)  # Raises unless the ranks' parts add up to whole tensors.
+            # This raises unless the ranks' parts add up to whole tensors.
+            view = View(Reader(target.unfinished, files), ranks.size, None, apart=False)
             folder.publish(target.unfinished, target.path, Manifest(ranks.size, target.update_count, files))
             if target.keep is not None:
-                folder.prune(target.path.parent, target.keep)
+                folder.prune(target.path.parent, target.keep, partial(_superseded, view.trained()))
 
     try:
         report, _ = ranks.run(write)

@@ -30,6 +30,8 @@ class View:
         self.reader, self.world_size, self.rank = reader, world_size, rank or 0
         self.info: dict[str, Any] = reader.read(self._own(INFO, self.rank))
         self._merged = set() if apart and rank is not None else set(self.info["drifted"])
+        if self._merged and self.rank:
+            self.info["progress"] = reader.read(INFO)["progress"]
         self._fields: dict[str, list[str]] = defaultdict(list)
         for key in reader.index:
             stem, _, field = key.rpartition(".")
@@ -57,6 +59,11 @@ class View:
             field: Source(self.reader, self._sources(name, f"{stem}.{field}", weights=field == MASTER))
             for field in fields
         }
+
+    def trained(self) -> set[tuple[str, tuple[int, ...] | None]]:
+        """The names and shapes of the optimizer's parameters."""
+        names = (name for group in self.info["groups"] for name in group["params"])
+        return {(name, getattr(self.reader.index.get(MODEL + name), "shape", None)) for name in names}
 
     def packed(self, name: str) -> dict[Any, Any]:
         """What an unknown optimizer keeps of a parameter."""

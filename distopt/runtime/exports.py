@@ -37,6 +37,12 @@ def whole(entry: Entry, param: Tensor, group: Mapping[str, Any], rule: Rule | No
     return rule.export_state(entry)
 
 
+def loose(progress: Mapping[str, Any]) -> dict[Any, Any]:
+    """What a single unknown optimizer keeps in its state for no parameter, for torch.optim's layout."""
+    counters = progress.get("counters", ())
+    return dict(counters[0].get("state", {})) if len(counters) == 1 else {}
+
+
 def _by_itself(value: Tensor) -> Tensor:
     # torch.save refuses views of one storage as real and as complex.
     return alone(value) if value.untyped_storage().nbytes() != value.nbytes else value
@@ -74,5 +80,13 @@ def _described(updater: Updater, slot: int, param: Tensor, flat: Tensor) -> Tens
 def in_group(pipeline: Pipeline) -> Entry:
     """The progress again, if a run depends on it, since `get_state_dict` keeps only state and groups."""
     progress = state.progress(pipeline)
+    if pipeline.twins:
+        # An unknown optimizer may add keys to its groups, and a fresh one has none of those to be filled.
+        inventory = pipeline.inventory
+        given = [{"params", "param_names", *optimizer.defaults} for optimizer in inventory.optimizers]
+        progress[state.ADDED] = tuple(
+            {key: value for key, value in group.items() if key not in given[owner] and not callable(value)}
+            for group, owner in zip(inventory.groups, inventory.owners, strict=True)
+        )
     needed = progress.keys() != {"update_count"} or pipeline.site.chain.job.having("local_sgd")
     return {state.PROGRESS: progress} if needed else {}

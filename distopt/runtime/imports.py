@@ -26,6 +26,8 @@ def fit(
         entry = _for_rule(rule, spec.name, entry, flat)
     elif any(isinstance(value, Shard) for key, value in entry.items() if key != MASTER):
         raise CheckpointError(f"The state of {spec.name} is from another kind of optimizer. {SAME_BUILD}")
+    elif isinstance(entry.get(MASTER), Tensor):
+        entry = narrowed(entry, entry[MASTER].dtype, updater, param)
     flat &= entry.keys()
     for key in flat:
         found = tuple(entry[key].shape) if isinstance(entry[key], Tensor) else type(entry[key]).__name__
@@ -38,6 +40,23 @@ def fit(
         entry |= {key: _own_range(entry[key], updater, slot, param) for key in flat}
         entry[SHARD] = updater.extent(slot)
     return entry
+
+
+def narrowed(entry: Entry, wide: torch.dtype | None, updater: Updater, param: Tensor) -> Entry:
+    """An unknown optimizer's state from a run with masters of dtype `wide`, for one that may have none."""
+    if wide is None or wide.itemsize <= updater.dtype.itemsize:
+        return entry
+
+    def cast(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(cast, value))
+        if type(value) is dict:
+            return {key: item if key in ("step", MASTER) else cast(item) for key, item in value.items()}
+        # A scalar beside a larger parameter, such as NAdam's `mu_product`, has a dtype of its own.
+        follows = isinstance(value, Tensor) and value.dtype == wide and (value.ndim or not param.ndim)
+        return value.to(updater.dtype) if follows else value
+
+    return dict(cast(entry))
 
 
 def _not_ours(name: str) -> CheckpointError:

@@ -20,6 +20,7 @@ from distopt.runtime.updater import FlatUpdater, Updater
 
 PROGRESS = "distopt"
 """The key of a state dict that holds the update count and the stages' own state."""
+ADDED = "added_options"
 
 
 def slots(buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, Updater, int, Tensor]]:
@@ -161,6 +162,8 @@ def load(pipeline: Pipeline, state_dict: Mapping[str, Any]) -> None:
         for group, names in zip(groups, keys, strict=True)
         for param, key in zip(group["params"], names, strict=True)
     }
+    if added := (saved[0].get(PROGRESS) or {}).get(ADDED):
+        saved = [options | group for options, group in zip(added, saved, strict=True)]
     merged = merge_groups(pipeline, saved)
     imported = _imported(pipeline, pipeline.buckets, given, merged)
     values = state_dict.get(PROGRESS)
@@ -170,6 +173,12 @@ def load(pipeline: Pipeline, state_dict: Mapping[str, Any]) -> None:
         if None not in pipeline.inventory.rules or not values.get("update_count"):
             values["update_count"] = max(values.get("update_count", 0), _most_steps(pipeline, imported))
     require_same_momentum(pipeline, saved, merged, values)
+    known = {form for names in keys for key in names for form in (key, str(key))}
+    loose = {key: value for key, value in states.items() if key not in known}
+    if loose and pipeline.twins and len(pipeline.inventory.optimizers) == 1:
+        # torch.optim saves what an optimizer keeps for no parameter beside the parameters' entries.
+        (counters,) = values.get("counters") or progress(pipeline)["counters"]
+        values = {**values, "counters": (counters | {"state": copy.deepcopy(loose)},)}
     with pipeline.site.all_or_nothing():
         set_groups(pipeline, merged)
         _write(pipeline, pipeline.buckets, imported)
@@ -190,6 +199,8 @@ def merge_groups(pipeline: Pipeline, saved: Sequence[Mapping[str, Any]]) -> list
     for index, (group, old, rule) in enumerate(zip(inventory.groups, saved, inventory.rules, strict=True)):
         options = {key: value for key, value in old.items() if key not in ("params", PROGRESS)}
         merged.append(group | copy.deepcopy(options))
+        if rule is None and "step" not in old:
+            merged[-1].pop("step", None)  # Some optimizers count in their groups, from their first step on.
         try:
             if rule is not None:
                 rule.validate(merged[-1])
@@ -224,6 +235,8 @@ def require_same_momentum(
 def set_groups(pipeline: Pipeline, merged: Sequence[Entry]) -> None:
     """In place, since schedulers and the user's own optimizer share the dicts, and a tensor in them."""
     for group, values in zip(pipeline.inventory.groups, merged, strict=True):
+        for key in group.keys() - values.keys():
+            del group[key]
         for key, value in values.items():
             now: Any = group.get(key)
             alike = isinstance(now, Tensor) and isinstance(value, Tensor) and now.dtype == value.dtype
