@@ -9,7 +9,7 @@ from torch import Tensor
 from distopt.errors import CheckpointError
 from distopt.functional.rules import Rule
 from distopt.runtime.memory import as_real
-from distopt.runtime.shard import MASTER, PACKED, SHARD, Shard, rank_key
+from distopt.runtime.shard import MASTER, MOMENTUM, PACKED, SHARD, Shard, rank_key
 from distopt.runtime.updater import Updater
 
 Entry = dict[str, Any]
@@ -24,6 +24,7 @@ def fit(
     if rule is not None:
         flat |= rule.state(group).keys()
         entry = _for_rule(rule, spec.name, entry, flat)
+        flat.add(MOMENTUM)
     elif any(isinstance(value, Shard) for key, value in entry.items() if key != MASTER):
         raise CheckpointError(f"The state of {spec.name} is from another kind of optimizer. {SAME_BUILD}")
     elif isinstance(entry.get(MASTER), Tensor):
@@ -93,12 +94,12 @@ def _for_rule(rule: Rule, name: str, entry: Entry, flat: set[str]) -> Entry:
     ]
     needed = flat - {MASTER, "max_exp_avg_sq"}
     # SGD keeps its buffer while a scheduler holds the momentum at 0.
-    if tensors and not (needed.issubset(tensors) if needed else tensors == ["momentum_buffer"]):
+    if tensors and not (needed.issubset(tensors) if needed else tensors == [MOMENTUM]):
         raise CheckpointError(
             f"The state of {name} has {', '.join(tensors)}, which is not what {rule.name} keeps with these "
             "options. Load it into the kind of optimizer that saved it."
         )
-    buffer = entry.get("momentum_buffer")
+    buffer = entry.get(MOMENTUM)
     if rule.name == "sgd" and isinstance(buffer, Tensor) and not entry["step"]:
         # torch's SGD does not count, so a count that has passed through it is stale.
         entry["step"] += (buffer.local if isinstance(buffer, Shard) else buffer).any().to(entry["step"])

@@ -107,6 +107,13 @@ class DistributedOptimizer(Optimizer):
             self._handed_out = {param: dict(entry) for param, entry in self._shown[1].items()}
         return self._shown[1]
 
+    @state.setter
+    def state(self, value: Any) -> None:
+        if hasattr(self, "_pipeline"):
+            raise DistoptError(
+                "The state lives in flat buffers, and cannot be replaced. Use load_state_dict()."
+            )
+
     def _require_state_intact(self) -> None:
         """An assignment or a `del` in what `state` gave would change nothing, so say so."""
         shown, given = self._shown[1], self._handed_out
@@ -120,13 +127,6 @@ class DistributedOptimizer(Optimizer):
             "An entry of optimizer.state was replaced or removed, which does not reach the flat buffers that "
             "hold the state. Edit its tensors in place, as with zero_(), or use load_state_dict()."
         )
-
-    @state.setter
-    def state(self, value: Any) -> None:
-        if hasattr(self, "_pipeline"):
-            raise DistoptError(
-                "The state lives in flat buffers, and cannot be replaced. Use load_state_dict()."
-            )
 
     def backward(self, loss: Tensor, weight: float | Tensor = 1) -> None:
         """Backward of a `loss` that is a mean over `weight` items. The update uses the mean over all items.
@@ -219,9 +219,12 @@ class DistributedOptimizer(Optimizer):
             for param, key in zip(group["params"], keys["params"], strict=True):
                 entry = entries.get(param, {})
                 exported[key] = entry if portable else exports.whole(entry, param, group, rule)
+        progress = state.progress(pipeline)
         if portable:
             groups[0] |= exports.in_group(pipeline)
-        return {**packed, "state": exported, state.PROGRESS: state.progress(pipeline)}
+        else:
+            exported = exports.loose(progress) | exported
+        return {**packed, "state": exported, state.PROGRESS: progress}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

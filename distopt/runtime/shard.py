@@ -16,6 +16,7 @@ from distopt.runtime.site import Site
 
 SHARD = "shard"
 MASTER = "master_weight"
+MOMENTUM = "momentum_buffer"
 PACKED = "packed"
 """The key of a portable entry that holds all of an unknown optimizer's own state."""
 _aten = torch.ops.aten

@@ -47,7 +47,7 @@ def complete(pipeline: Pipeline) -> None:
         if not bucket.plan.frozen or any(param.requires_grad for param in bucket.params):
             bucket.updater.make_masters()
             if isinstance(bucket.updater, FlatUpdater):
-                bucket.updater.allocate(hyper)
+                bucket.updater.allocate(hyper.states)
 
 
 def split(updater: Updater, slot: int) -> tuple[dict[str, Tensor], Entry]:

@@ -16,7 +16,7 @@ from distopt.plan import BucketPlan, ParamSpec, Piece
 from distopt.plan.layout import align
 from distopt.runtime.hyper import Hyper, Order
 from distopt.runtime.memory import Form, Recent, as_real, to_device, widest_float
-from distopt.runtime.shard import MASTER, SHARD, Extent
+from distopt.runtime.shard import MASTER, MOMENTUM, SHARD, Extent
 from distopt.runtime.site import Site
 
 
@@ -140,11 +140,11 @@ class FlatUpdater(Updater):
         if self.dtype != weights.dtype and not plan.consumed:
             site.scratch.reserve("wide", self.dtype, self.stop - self.start)
 
-    def allocate(self, hyper: Hyper) -> None:
+    def allocate(self, states: Sequence[Mapping[str, float]]) -> None:
         """Create the state that the groups need now, such as a buffer once momentum is turned on."""
         self.make_masters()
         for group, names in self._names.items():
-            wanted = hyper.states[group]
+            wanted = states[group]
             if wanted.keys() <= names:
                 continue
             slots = [slot for slot, spec in enumerate(self.specs) if spec.group == group]
@@ -167,8 +167,12 @@ class FlatUpdater(Updater):
 
     def load(self, entries: Sequence[Mapping[str, Any]], hyper: Hyper) -> None:
         steps = [float(entry["step"]) for entry in entries]
+        states = [dict(wanted) for wanted in hyper.states]
+        for spec, entry in zip(self.specs, entries, strict=True):
+            if MOMENTUM in entry:  # SGD keeps its buffer while a scheduler holds the momentum at 0.
+                states[spec.group][MOMENTUM] = 0.0
         if not self.plan.frozen or self.state or any(steps):
-            self.allocate(hyper)
+            self.allocate(states)
         for slot, entry in enumerate(entries):
             group = self.specs[slot].group
             for name in self._names[group]:
@@ -183,7 +187,7 @@ class FlatUpdater(Updater):
 
     def _prepare(self, used: np.ndarray, order: Order) -> None:
         """Count the update."""
-        self.allocate(order.hyper)
+        self.allocate(order.hyper.states)
         counted: Any = 1
         if not used.all():
             self._labels = np.unique(self._labels * 2 + used, return_inverse=True)[1]

@@ -130,6 +130,7 @@ def test_state_for_no_parameter_comes_from_torch_optim_and_is_exported(tmp_path)
     run = start(copy.deepcopy(model), Loose, {})
     run[1].load_state_dict(plain.state_dict())
     torch.testing.assert_close(train(*run), train(model, plain))
+    torch.testing.assert_close(run[1].state_dict()["state"]["sum"], plain.state["sum"])
     _, file = Opened(distopt.save(tmp_path / "root", *run)).export(tmp_path / "out")
     torch.testing.assert_close(torch.load(file, weights_only=True)["state"]["sum"], plain.state["sum"])
 
@@ -190,3 +191,20 @@ def test_inspect_of_a_root_fails_if_its_newest_checkpoint_is_truncated(tmp_path)
     (distopt.save(tmp_path, *run) / "__0_0.distcp").write_bytes(b"")
     result = CliRunner().invoke(checkpoint, ["inspect", str(tmp_path)])
     assert result.exit_code and "has 0 bytes" in f"{result.output}{result.exception}"
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("way", ["save", "state_dict"])
+def test_momentum_that_is_paused_at_the_save_is_kept(way, tmp_path):
+    runs = first, second = [start(net(seed), torch.optim.SGD) for seed in range(2)]
+    first[1].param_groups[0]["momentum"] = 0.9
+    train(*first)
+    first[1].param_groups[0]["momentum"] = 0
+    if way == "save":
+        distopt.load(distopt.save(tmp_path, *first), *second)
+    else:
+        second[0].load_state_dict(first[0].state_dict())
+        second[1].load_state_dict(first[1].state_dict())
+    for _, optimizer in runs:
+        optimizer.param_groups[0]["momentum"] = 0.9
+    torch.testing.assert_close(train(*second), train(*first), rtol=0, atol=0)

@@ -1,13 +1,17 @@
 import re
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
+from distopt import Strategy
 from distopt.cli import main
 from distopt.demo import launcher
 from distopt.demo.model import GPT
 from distopt.demo.text import Corpus
+from distopt.demo.train import train
 from tests.launch.commands import CONFIGS, python
+from tests.ranks import run
 
 
 def demo(*arguments, **options):
@@ -33,8 +37,9 @@ def test_the_default_run_learns_with_half_the_state_on_each_rank(tmp_path):
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_every_config_trains(config):
-    before, after = numbers(demo("--steps=6", "--strategy", config), "Held-out loss")
-    assert after < before - 0.2
+    # On the warm pool: starting ranks for each file would take far longer than its training.
+    report, _ = run(2, partial(train, Strategy(config), 6))
+    assert report.loss_after < report.loss_before - 0.2
 
 
 def test_ranks_with_windows_of_different_lengths_end_together(tmp_path):
