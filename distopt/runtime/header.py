@@ -54,6 +54,7 @@ def new_row(buckets: int) -> np.ndarray:
         ("standing", "u1"),  # Buffers come from the first rank that has the highest.
         ("mass", "f8"),
         ("weight", "f8"),
+        ("max_norm", "f8"),  # The clip that is left to the update, or NaN.
         ("hyper", "u8"),  # Digests, all four.
         ("buffers", "u8"),
         ("kept", "u8"),

@@ -70,6 +70,7 @@ class Opening:
         row["standing"] = 2 * (not window.bad_batch) + (window.weight > 0)
         row["mass"] = window.weight if self.site.policy.local_window else gradients.weight
         row["weight"] = window.weight
+        row["max_norm"] = np.nan if window.max_norm is None else window.max_norm
         row["hyper"] = 0 if self.hyper is None else self.hyper.digest
         row["buffers"] = digest(self.buffers)
         row["kept"] = digest(self._kept[together].tobytes())
@@ -145,6 +146,11 @@ class Opening:
                 f"`.grad` was edited on {self.site.ranks(np.flatnonzero(edited))}, while other ranks went on "
                 "to another backward. Run all but each rank's last backward under optimizer.no_sync()."
             )
+
+    def max_norm(self) -> float | None:
+        """The tightest of the ranks' limits. One that has cleared its gradients since has none."""
+        limit = float(np.fmin.reduce(self.rows["max_norm"]))
+        return None if np.isnan(limit) else limit
 
     def bystanders(self) -> np.ndarray:
         """The ranks whose kept `.grad` may lack what the user did to the others'."""

@@ -210,7 +210,7 @@ class Pipeline:
         hyper = window.settled[0] if window.settled else self._prepare()
         opening = self.intake.meet(Op.UPDATE, hyper, self.buffers.describe())
         with site.all_or_nothing():
-            update = self._decide(window.settled[1] if window.settled else opening.weight)
+            update = self._decide(window.settled[1] if window.settled else opening.weight, opening.max_norm())
             self._buffer_source = int(np.argmax(opening.rows["standing"]))
             if not update.local:
                 self._sync_buffers()
@@ -238,7 +238,7 @@ class Pipeline:
         if complaint is not None:
             raise DistoptError(complaint)
 
-    def _decide(self, weight: float) -> Update:
+    def _decide(self, weight: float, max_norm: float | None) -> Update:
         window, clipped = self.window, self._clipped
         update = Update(window, weight)
         if weight:
@@ -247,8 +247,8 @@ class Pipeline:
                 update.reuse(clipped)
             for stage in self.site.chain.stages:
                 stage.before_update(update)
-            if window.max_norm is not None:
-                update.clip(window.max_norm)
+            if max_norm is not None:
+                update.clip(max_norm)
         return update
 
     def _sync_buffers(self) -> None:

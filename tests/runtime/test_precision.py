@@ -346,3 +346,16 @@ def test_a_kept_grad_never_shows_the_loss_scale():
     pair.optimizer.step()
     pair.follow(loss_of(pair.reference, other) for other in range(2))
     pair.check()
+
+
+@on_ranks(2)
+@late_modes
+def test_a_rank_that_gave_nothing_may_clear_after_the_clip(mode):
+    pair = Pair(MODES[mode])
+    pair.optimizer.backward(loss_of(pair.model, 0), weight=1 - rank())
+    pair.optimizer.clip_grad_norm_(0.01)
+    if rank() == 1:
+        pair.optimizer.zero_grad()
+    pair.optimizer.step()
+    pair.follow([loss_of(pair.reference, 0)], max_norm=0.01)
+    pair.check()
