@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from distopt.runtime.site import Disagreement, Site
+from distopt.transport import Control
 
 
 class Op(IntEnum):
@@ -91,19 +92,21 @@ def _differ(values: np.ndarray) -> bool:
     return bool((values != values[0]).any())
 
 
-def require_equal(site: Site, digests: np.ndarray, values: Mapping[str, Any], remedy: str) -> None:
+def require_equal(control: Control, digests: np.ndarray, values: Mapping[str, Any], remedy: str) -> None:
     """Raise on every rank, naming the first of the `values` that differs, unless all their digests agree."""
     if _differ(digests):
-        everyone = site.control.exchange(dict(values), "the other ranks' values")
-        raise Disagreement(f"{difference(everyone, site.control.group.ranks)} {remedy}")
+        everyone = control.exchange(
+            {name: str(value) for name, value in values.items()}, "the other ranks' values"
+        )
+        raise Disagreement(f"{_difference(everyone, control.group.ranks)} {remedy}")
 
 
-def difference(everyone: Sequence[Mapping[str, Any]], ranks: Sequence[int]) -> str:
+def _difference(everyone: Sequence[Mapping[str, str]], ranks: Sequence[int]) -> str:
     """A sentence on the first entry in which some rank's description differs from the first rank's."""
     first = everyone[0]
     for rank, other in zip(ranks, everyone, strict=True):
         for name in {**first, **other}:
-            ours, theirs = (str(values.get(name, "missing")) for values in (first, other))
+            ours, theirs = (values.get(name, "missing") for values in (first, other))
             if ours != theirs:
                 return f"The ranks differ in {name}: {ours} on rank {ranks[0]}, but {theirs} on rank {rank}."
     return "The ranks differ in the order of their parameters or options."

@@ -115,7 +115,7 @@ class Opening:
                 "No weight has changed in this step. Give every rank's scheduler the same input: for "
                 "ReduceLROnPlateau, all-reduce the loss first."
             )
-            header.require_equal(site, rows["hyper"], self.hyper.values, remedy)
+            header.require_equal(site.control, rows["hyper"], self.hyper.values, remedy)
         self._check_touches()
         if self.reduces:
             return
@@ -123,14 +123,14 @@ class Opening:
             "Buffers are synced at each update, so they need one shape. "
             "Keep a cache that grows in a plain attribute."
         )
-        header.require_equal(site, rows["buffers"], self.buffers, remedy)
+        header.require_equal(site.control, rows["buffers"], self.buffers, remedy)
         speakers = rows["kept"][~rows["bystander"]]
         if self.weight and len(speakers) and (speakers != speakers[0]).any():
             window = self.window
             named = {
                 f"the gradient of {window.specs[int(i)].name}": "set" for i in np.flatnonzero(self._kept)
             }
-            header.require_equal(site, rows["kept"], named, _CLEAR_ALIKE)
+            header.require_equal(site.control, rows["kept"], named, _CLEAR_ALIKE)
 
     def _check_touches(self) -> None:
         if not self.op.needs_gradients:

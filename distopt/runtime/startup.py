@@ -17,7 +17,7 @@ from distopt import kernels
 from distopt.errors import DistoptError, StrategyError
 from distopt.meta.stage import Job
 from distopt.plan.layout import ITEM_BYTES
-from distopt.runtime.header import difference
+from distopt.runtime.header import require_equal
 from distopt.runtime.hyper import comparable
 from distopt.runtime.inventory import Inventory, own_kernel
 from distopt.runtime.memory import Form
@@ -122,11 +122,8 @@ def together(control: Control, work: Callable[[], Result]) -> Result:
 
 
 def require_same(control: Control, description: Mapping[str, Any], remedy: str) -> None:
-    what = "the other ranks' set-up"
-    digests = control.post_rows(np.array([digest(description)], np.uint64), what)()
-    if (digests != digests[0]).any():
-        everyone = control.exchange({name: str(value) for name, value in description.items()}, what)
-        raise StrategyError(f"{difference(everyone, control.group.ranks)} {remedy}")
+    digests = control.post_rows(np.array([digest(description)], np.uint64), "the other ranks' set-up")()
+    require_equal(control, digests, description, remedy)
 
 
 def describe_strategy(job: Job) -> dict[str, Any]:
