@@ -11,12 +11,19 @@ import psutil
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "PET_LOCAL_ADDR": "127.0.0.1",  # torchrun's --local-addr
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
 
 
-def python(*arguments, expect=0, cwd=ROOT):
-    """The command's output and errors, once it has exited with the expected status."""
-    env = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, *map(str, arguments)]
+def call(*command, expect=0, cwd=ROOT, env=None):
+    """The command's output and errors, once it has exited with the expected status. `env` adds variables."""
+    env = os.environ | ENVIRONMENT | (env or {})
+    command = list(map(str, command))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=cwd, env=env, text=True, **pipes) as process:
         try:
@@ -32,6 +39,10 @@ def python(*arguments, expect=0, cwd=ROOT):
     return output
 
 
+def python(*arguments, **options):
+    return call(sys.executable, *arguments, **options)
+
+
 def torchrun(script, *arguments):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     return python("-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, script, *arguments)
