@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=strategy.schema.json
 # A large batch from small ones, with clipping. Call step() after every micro-batch, and move a
 # scheduler only when optimizer.last_step.applied is true.
 accumulate:

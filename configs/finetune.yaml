@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=strategy.schema.json
 # Fine-tuning a pretrained model whose weights are bf16, as launch/finetune_distilgpt2.py does.
 accumulate:
   steps: 2                # Call step() after every micro-batch; the second applies their mean.

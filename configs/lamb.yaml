@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=strategy.schema.json
 # LAMB, for transformers at large batch sizes: the trust ratio of lars, over Adam.
 # This file builds the optimizer as well: call distopt.wrap(model, strategy=...) without one.
 optimizer:

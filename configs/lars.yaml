@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=strategy.schema.json
 # LARS, for convolutional networks at large batch sizes.
 # This file builds the optimizer as well: call distopt.wrap(model, strategy=...) without one.
 optimizer:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=strategy.schema.json
 # For slow links: each rank trains on its own, and the weights are averaged now and then.
 # Unlike sharding and overlap, this changes the result.
 local_sgd:

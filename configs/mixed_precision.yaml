@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=strategy.schema.json
 # For a model whose weights are bf16. For fp16, add loss_scale: dynamic under precision, and call
 # optimizer.backward(loss) in place of loss.backward().
 precision:

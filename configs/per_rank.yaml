@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=strategy.schema.json
 # Ranks of unequal memory or speed. The result is the same as without the overrides.
 # To see what each rank runs: distopt explain configs/per_rank.yaml --world-size 4
 sharded:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from distopt import StrategyError
+from distopt.cli.schema import schema_text
 from distopt.meta import Chain
 from distopt.strategy import Place, Strategy, resolve, schema
 from distopt.strategy.problems import BOUNDS
@@ -13,6 +14,7 @@ PAGE = Path(__file__).with_name("strategy.md")
 MARKER = "<!-- The rest of this page comes from distopt/strategy/schema.py: run docs/generate.py. -->\n"
 STAGES_PAGE = Path(__file__).with_name("stages.md")
 STAGES_MARKER = "<!-- This table comes from the stages' own checks: run docs/generate.py. -->\n"
+SCHEMA_FILE = Path(__file__).parents[1] / "configs" / "strategy.schema.json"
 
 _STAGES: dict[str, dict[str, Any]] = {
     "accumulate": {"accumulate": {"steps": 2}},
@@ -115,3 +117,4 @@ def stages_page() -> str:
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
     STAGES_PAGE.write_text(stages_page(), encoding="utf-8")
+    SCHEMA_FILE.write_text(schema_text(), encoding="utf-8")

@@ -8,6 +8,7 @@ from distopt.cli.checkpoint import checkpoint
 from distopt.cli.demo import demo
 from distopt.cli.doctor import doctor
 from distopt.cli.explain import explain
+from distopt.cli.schema import schema
 from distopt.errors import DistoptError
 
 
@@ -21,7 +22,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[checkpoint, demo, doctor, explain],
+    commands=[checkpoint, demo, doctor, explain, schema],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="distopt")

@@ -41,7 +41,9 @@ class Strategy:
             self._base, self._overrides = source._base, source._overrides
             return
         root = _load(source)
-        self._base = Node({key: node for key, node in root.value.items() if key != "ranks"}, root.where)
+        # `$schema` is how a JSON file points an editor to the schema.
+        common = {key: node for key, node in root.value.items() if key not in ("ranks", "$schema")}
+        self._base = Node(common, root.where)
         _settings(merge([self._base]))
         self._overrides = _read_overrides(root)
         self._check_overrides()

@@ -33,7 +33,7 @@ OPTIMIZER_OPTIONS = {
     "adagrad": (*_COMMON, "eps", "lr_decay", "initial_accumulator_value"),
     "sgd": (*_COMMON, "momentum", "dampening", "nesterov"),
 }
-_DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
 class Block(BaseModel):
@@ -169,7 +169,7 @@ class Precision(Block):
         if is_off(value):
             return None
         name = as_word(str(value)).removeprefix("torch.")
-        return _DTYPE_NAMES.get(name, name)
+        return DTYPE_NAMES.get(name, name)
 
     @field_validator("loss_scale", mode="before")
     @classmethod

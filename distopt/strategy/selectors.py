@@ -10,7 +10,7 @@ from typing import Any
 from distopt.strategy.values import as_whole, show
 
 _SPAN = re.compile(r"([0-9]{1,9}|last)(?: *- *([0-9]{1,9}|last))?")
-_FORMS = 'Write one of these forms: 3, "2-5", "0,2", last, "local:0", "node:1".'
+RANK_FORMS = 'Write one of these forms: 3, "2-5", "0,2", last, "local:0", "node:1".'
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class RankSelector:
         prefix, colon, body = text.lower().rpartition(":")
         field = {"local": "local_rank", "node": "node"}.get(prefix.strip()) if colon else "rank"
         if field is None:
-            raise ValueError(f"{show(text)} is not a rank selector. {_FORMS}")
+            raise ValueError(f"{show(text)} is not a rank selector. {RANK_FORMS}")
         spans = []
         for part in body.split(","):
             match = _SPAN.fullmatch(part.strip())
             if match is None:
-                raise ValueError(f"{show(text)} is not a rank selector. {_FORMS}")
+                raise ValueError(f"{show(text)} is not a rank selector. {RANK_FORMS}")
             low, high = (None if end == "last" else int(end) for end in (match[1], match[2] or match[1]))
             if colon and None in (low, high):
                 raise ValueError("`last` counts global ranks only. Give local ranks and nodes by number.")

@@ -14,7 +14,7 @@ SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _WHOLE = re.compile(rf"[-+]?{_DIGITS}")
-_REAL = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+REAL = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _WITH_COMMA = re.compile(r"[-+]?[0-9.]*,[0-9][0-9.,eE+-]*")
 _LONGEST_NUMBER = 100
 
@@ -43,7 +43,7 @@ def parse_number(text: str) -> int | float | None:
         return None
     if _WHOLE.fullmatch(text):
         return int(text)
-    return float(text) if _REAL.fullmatch(text) else None
+    return float(text) if REAL.fullmatch(text) else None
 
 
 def comma_advice(text: str) -> str:
