@@ -34,6 +34,14 @@ class Example:
     def __str__(self):
         return f"{self.page}:{self.line}"
 
+    def replaced(self, changes):
+        """A copy with its placeholders filled in, or its run made shorter."""
+        text = self.text
+        for old, new in changes.items():
+            assert old in text, f"{self} no longer has {old!r}."
+            text = text.replace(old, new)
+        return Example(self.page, self.line, self.language, text)
+
     def python(self, folder, /, **names):
         """Runs it here, from `folder`, with `torch`, `distopt` and `names` set. Returns its globals."""
         names = {"__name__": "example", "torch": torch, "distopt": distopt, **names}
@@ -47,11 +55,8 @@ class Example:
         return names
 
     def shell(self, folder, replace=None, **options):
-        """Runs it in bash, from `folder`, and returns its output. `replace` fills in its placeholders."""
-        text = self.text
-        for old, new in (replace or {}).items():
-            assert old in text, f"{self} no longer has {old!r}."
-            text = text.replace(old, new)
+        """Runs it in bash, from `folder`, and returns its output. `replace` is as for `replaced`."""
+        text = self.replaced(replace or {}).text
         return call("bash", "-euo", "pipefail", "-c", text, cwd=like_the_checkout(folder), **options)
 
     def save(self, path):

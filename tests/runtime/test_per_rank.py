@@ -2,7 +2,6 @@
 
 import copy
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import distopt
+from tests.docs.examples import runs
 from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import (
     MODES,
@@ -184,20 +184,14 @@ def test_local_sgd_averages_a_layer_that_one_rank_thawed_for_a_while():
     assert_replicas_identical(model)
 
 
-def documented_stage():
-    """Runs the example of the docs, and returns its strategy."""
-    page = (Path(__file__).parents[2] / "docs" / "custom-stages.md").read_text()
-    code, strategy = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("python", "yaml"))
-    assert len(code.splitlines()) < 40
-    exec(code, {"__name__": "example"})
-    return strategy
-
-
 @on_ranks(1, 3)
 @pytest.mark.parametrize("variant", ["as written", "backward", "plain"])
-def test_the_documented_stage(variant, tmp_path):
+@runs("docs/custom-stages.md", code="class Centralize", strategy="centralize:")
+def test_the_documented_stage(code, strategy, variant, tmp_path):
+    assert len(code.text.splitlines()) < 40
+    code.python(tmp_path)
     path = tmp_path / f"{rank()}.yaml"
-    text = documented_stage()
+    text = strategy.text
     if variant != "as written":
         text = "\n".join(line for line in text.splitlines() if line.startswith(("centralize", "  ")))
         text += "\nsharded: true\noverlap: true" if variant == "backward" else ""
@@ -225,8 +219,9 @@ def test_the_documented_stage(variant, tmp_path):
 
 
 @on_ranks(2)
-def test_a_users_stage_is_validated_like_any_other():
-    documented_stage()
+@runs("docs/custom-stages.md", code="class Centralize")
+def test_a_users_stage_is_validated_like_any_other(code, tmp_path):
+    code.python(tmp_path)
     cases = {
         "must be positive": {"centralize": {"limit": -1}},
         "limmit": {"centralize": {"limmit": 1}},

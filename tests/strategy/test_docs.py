@@ -1,13 +1,12 @@
-import re
-
 import pytest
 
 from distopt import Strategy, StrategyError
 from docs.generate import PAGE, STAGES_PAGE, page, stages_page
+from tests.docs.examples import runs
 from tests.strategy.helpers import resolved
 
 TEXT = PAGE.read_text(encoding="utf-8")
-EXAMPLE = re.search(r"```yaml\n(.*?)```", TEXT, re.DOTALL)[1]
+first_example = runs("docs/strategy.md", example="last: {overlap: false}")
 
 
 def test_the_reference_is_current():
@@ -18,8 +17,9 @@ def test_the_table_of_combinations_is_current():
     assert stages_page() == STAGES_PAGE.read_text(encoding="utf-8"), "Run python docs/generate.py."
 
 
-def test_the_example_means_what_it_says(write):
-    first, last = resolved(write(EXAMPLE), 2).settings
+@first_example
+def test_the_example_means_what_it_says(example, write):
+    first, last = resolved(write(example.text), 2).settings
     assert (first.sharded.share, first.overlap.into, last.sharded.share, last.overlap) == (
         0.5,
         "backward",
@@ -28,7 +28,8 @@ def test_the_example_means_what_it_says(write):
     )
 
 
-def test_the_quoted_error_is_the_real_one(write):
+@first_example
+def test_the_quoted_error_is_the_real_one(example, write):
     with pytest.raises(StrategyError) as caught:
-        Strategy(write(EXAMPLE.replace("share", "shar")))
+        Strategy(write(example.text.replace("share", "shar")))
     assert str(caught.value).replace("s.yaml", "run.yaml") in TEXT

@@ -1,0 +1,244 @@
+"""The examples of the README and of the pages on training, DDP, checkpoints, optimizers and kernels."""
+
+import inspect
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import distopt
+from distopt.functional import _FunctionalAdamW
+from tests.docs.examples import runs
+from tests.ranks import on_ranks, rank, world
+from tests.runtime.oracle import (
+    OPTIMIZERS,
+    OVERLAP,
+    Both,
+    Pair,
+    assert_replicas_identical,
+    assert_same_weights,
+    bits,
+    build,
+    loss_of,
+)
+from tests.timm_oracle import timm_optimizer
+
+
+def train(model, optimizer, steps=2):
+    for step in range(steps):
+        loss_of(model, step, rank()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def train_alone(model, optimizer, steps=2):
+    """What `train` on all ranks should give."""
+    for step in range(steps):
+        (sum(loss_of(model, step, other) for other in range(world())) / world()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def alone_with(make, steps=2):
+    model = build()
+    return train_alone(model, make(model.parameters()), steps)
+
+
+@on_ranks(2)
+@runs("README.md", code="# The one line.")
+def test_the_one_line(code, tmp_path):
+    model, data = build(), [(step, rank()) for step in range(2)]
+    code.python(tmp_path, model=model, data=data, loss_fn=lambda model, batch: loss_of(model, *batch))
+    assert_same_weights(model, alone_with(partial(torch.optim.AdamW, lr=3e-4)))
+
+
+@runs("docs/api.md", code="distopt.wrap(model, optimizer=None")
+def test_the_signature_of_wrap(code):
+    names = {"DistributedOptimizer": None}
+    exec(f"def {code.text.removeprefix('distopt.').strip()}: ...", names)
+
+    def outline(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert outline(names["wrap"]) == outline(distopt.wrap)
+
+
+@runs("docs/strategy.md", command="distopt explain configs/per_rank.yaml")
+def test_explain(command, tmp_path):
+    assert "ranks 1-14" in command.shell(tmp_path)
+
+
+@on_ranks(2)
+@runs("docs/training.md", code="weight=tokens")
+def test_accumulation_with_a_short_last_window(code, tmp_path):
+    pair = Pair({"accumulate": {"steps": 4}})
+    scheduler = torch.optim.lr_scheduler.ConstantLR(pair.optimizer, factor=1)
+
+    def loss_fn(model, batch):
+        return loss_of(model, *batch, items=1 + sum(batch)), 1 + sum(batch)
+
+    data = [(step, rank()) for step in range(5)]
+    names = {"model": pair.model, "optimizer": pair.optimizer, "scheduler": scheduler}
+    code.python(tmp_path, data=data, loss_fn=loss_fn, **names)
+    for window in (range(4), [4]):
+        parts = [loss_fn(pair.reference, (step, other)) for step in window for other in range(2)]
+        pair.follow(*zip(*parts, strict=True))
+    pair.check()
+    assert scheduler.last_epoch == 1
+
+
+@on_ranks(2)
+@runs("docs/training.md", code="iter(loader)")
+def test_uneven_data_with_a_bad_batch(code, tmp_path):
+    pair, good = Pair(OVERLAP), [torch.full((2 + index, 7), 0.1 * index).double() for index in range(4)]
+
+    def loss_fn(model, batch):
+        return model(batch).square().mean()
+
+    loader = [good[:3], [good[3], good[0] * torch.nan]][rank()]
+    code.python(tmp_path, model=pair.model, optimizer=pair.optimizer, loader=loader, loss_fn=loss_fn)
+    for batches in ([good[0], good[3]], [good[1]], [good[2]]):
+        pair.follow([loss_fn(pair.reference, batch) for batch in batches], list(map(len, batches)))
+    pair.check()
+
+
+@on_ranks(2)
+@runs("docs/training.md", code="[muon, adamw]")
+def test_two_optimizers_and_a_thawed_layer(code, tmp_path):
+    def parts(model):
+        model.embedding = model.first
+        rest = [*model.second.parameters(), *model.head.parameters(), *model.extra.parameters()]
+        return [p for p in rest if p.ndim == 2], [p for p in rest if p.ndim != 2]
+
+    model, reference = build(), build()
+    matrices, others = parts(model)
+    model.embedding.requires_grad_(False)
+    names = code.python(tmp_path, model=model, matrices=matrices, others=others, strategy=OVERLAP)
+    train(model, names["optimizer"])
+    matrices, others = parts(reference)
+    both = Both([torch.optim.Muon(matrices), torch.optim.AdamW([*others, *reference.first.parameters()])])
+    assert_same_weights(model, train_alone(reference, both), rtol=0, atol=1e-5)  # Muon works in bf16.
+
+
+@on_ranks(2)
+@runs("docs/ddp.md", code="DistributedDataParallel(model)")
+def test_ddp(code, tmp_path):
+    names = code.python(tmp_path, model=build(), DistributedDataParallel=DistributedDataParallel)
+    train(names["ddp"], names["optimizer"])
+    assert_same_weights(names["model"], alone_with(torch.optim.Adagrad))
+
+
+@on_ranks(2)
+@runs("docs/ddp.md", code="comm_hook=")
+def test_a_hook_of_your_own(code, tmp_path):
+    ours, theirs = (DistributedDataParallel(build()) for _ in range(2))
+    plain = OPTIMIZERS["sgd"](ours.parameters())
+    names = code.python(tmp_path, ddp=ours, optimizer=plain, strategy=OVERLAP, default_hooks=default_hooks)
+    train(ours, names["optimizer"])
+    theirs.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    train(theirs, OPTIMIZERS["sgd"](theirs.parameters()))
+    assert_same_weights(ours, theirs)
+
+
+@on_ranks(2)
+@runs("docs/checkpoints.md", code="distopt.latest(")
+def test_a_resumed_run_equals_an_unbroken_one(code, tmp_path):
+    body = "loss_of(model, batch, torch.randint(9, ()).item()).backward(); optimizer.step()"
+    body += "; optimizer.zero_grad(); scheduler.step()"
+    code = code.replaced({"...": body})
+
+    def start(folder, data, seed):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        model = build(seed=seed + rank())
+        code.python(tmp_path / folder, model=model, data=data, steps=4, loss_of=loss_of)["optimizer"].close()
+        return bits(model)
+
+    whole = start("whole", range(4), seed=0)
+    assert start("broken", range(2), seed=0) != whole
+    assert start("broken", range(2, 4), seed=5) == whole
+
+
+@runs("docs/checkpoints.md", start="launch/resumable.py", commands="distopt checkpoint inspect")
+def test_the_resumable_script_and_the_checkpoint_commands(start, commands, tmp_path):
+    assert "finished" in start.shell(tmp_path, {"--root": "--steps 2 --width 16 --root"})
+    assert "head.weight" in commands.shell(tmp_path, {"[": "", "]": "", "--rank N": "--rank 1"})
+    assert torch.load(tmp_path / "out/model.pt")["head.weight"].shape[1] == 16
+
+
+@on_ranks(2)
+@runs("docs/checkpoints.md", code="consolidate_state_dict(to=0)")
+def test_a_consolidated_state_dict(code, tmp_path):
+    pair = Pair(OVERLAP, "adam")
+    pair.train(2)
+    code.python(tmp_path, optimizer=pair.optimizer, rank=rank())
+    dist.barrier()
+    saved = torch.load(tmp_path / "optimizer.pt")
+    torch.testing.assert_close(saved["state"], pair.plain.state_dict()["state"], check_dtype=False)
+
+
+@on_ranks(2)
+@runs("docs/checkpoints.md", code="dcp.save(")
+def test_torchs_own_checkpoints(code, tmp_path):
+    pair = Pair(OVERLAP, "adam")
+    pair.train(2)
+    functions = {"dcp": dcp, "get_state_dict": get_state_dict, "set_state_dict": set_state_dict}
+    code.python(tmp_path, model=pair.model, optimizer=pair.optimizer, path=tmp_path / "saved", **functions)
+    assert (tmp_path / "saved/.metadata").exists()
+    pair.train(2, start=2)
+
+
+@runs("docs/optimizers.md", code="optimizer = distopt.optim.LAMB(")
+def test_lamb(code, tmp_path):
+    model = build()
+    train(model, code.python(tmp_path, model=model)["optimizer"])
+    theirs = partial(timm_optimizer("lamb").Lamb, lr=2e-3, weight_decay=0.01, max_grad_norm=None)
+    assert_same_weights(model, alone_with(theirs))
+
+
+@on_ranks(2)
+@runs("docs/optimizers.md", code="_register_fused_optim")
+def test_inside_torchs_wrappers(code, tmp_path):
+    ddp, model, built = DistributedDataParallel(build()), DistributedDataParallel(build()), []
+
+    def zero(*args, **kwargs):
+        built.append(ZeroRedundancyOptimizer(*args, **kwargs))
+
+    code.python(tmp_path, ddp=ddp, model=model, ZeroRedundancyOptimizer=zero)
+    loss_of(ddp, 0, rank()).backward()
+    assert_same_weights(ddp.module, alone_with(partial(torch.optim.Adagrad, lr=0.1), steps=1))
+    train(model, *built)
+    assert_same_weights(model.module, alone_with(partial(distopt.optim.LAMB, lr=2e-3)))
+    assert_replicas_identical(model)
+
+
+@runs("docs/optimizers.md", code="_FunctionalAdamW([weight, bias]")
+def test_a_functional_optimizer(code, tmp_path):
+    reference = nn.Linear(3, 2)
+    weight, bias = (param.detach().clone() for param in reference.parameters())
+    reference(torch.randn(4, 3)).square().sum().backward()
+    names = {"weight": weight, "weight_grad": reference.weight.grad, "bias": bias}
+    names |= {"bias_grad": 8 * reference.bias.grad, "scale": torch.tensor(8.0), "flag": torch.tensor(0.0)}
+    code.python(tmp_path, _FunctionalAdamW=_FunctionalAdamW, **names)
+    torch.optim.AdamW(reference.parameters(), lr=1e-3).step()
+    torch.testing.assert_close([weight, bias], [reference.weight, reference.bias])
+
+
+@runs("docs/kernels.md", code="FusedAdamBuilder().load()")
+def test_multi_tensor_adam(code, tmp_path):
+    ours, grad = torch.randn(9), torch.randn(9)
+    theirs = ours.clone()
+    lists = {"grads": [grad], "params": [ours], "exp_avgs": [0 * grad], "exp_avg_sqs": [0 * grad]}
+    options = {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.2}
+    flags = {"noop_flag": torch.zeros(1, dtype=torch.int), "adam_w_mode": 1, "bias_correction": 1}
+    code.python(tmp_path, chunk_size=2048, beta1=0.9, beta2=0.999, step=1, **lists, **options, **flags)
+    theirs.grad = grad
+    torch.optim.AdamW([theirs], **options).step()
+    torch.testing.assert_close(ours, theirs)
