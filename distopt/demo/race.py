@@ -6,14 +6,15 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 import torch.distributed as dist
 
-WARM_UP_STEPS = 3  # DDP rebuilds its buckets in the second step.
+WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second step.
 
 
 class Runner(Protocol):
     def step(self) -> object:
-        """Train on the next batch."""
+        """Train on the next batch. On a GPU, read the loss, so that the host cannot run ahead."""
 
     def finish(self) -> object:
         """Wait for what the steps left pending, so that it is not timed as the next runner's."""
@@ -30,10 +31,13 @@ class Ratio(NamedTuple):
 def take_turns(runners: Mapping[str, Runner], rounds: int, steps: int) -> dict[str, list[float]]:
     """Each runner's seconds per step in each round, after a warm-up. Collective over the default group.
 
-    In a round, each runner takes one turn of `steps` steps. The order is shuffled, alike on all ranks.
+    In a round, each runner takes one turn: an untimed step and `steps` timed ones. The order is shuffled,
+    alike on all ranks.
     """
     for runner in runners.values():
-        _turn(runner, WARM_UP_STEPS)
+        for _ in range(WARM_UP_STEPS):
+            runner.step()
+        runner.finish()
     seconds: dict[str, list[float]] = {name: [] for name in runners}
     order = random.Random(0)
     for _ in range(rounds):
@@ -43,14 +47,20 @@ def take_turns(runners: Mapping[str, Runner], rounds: int, steps: int) -> dict[s
 
 
 def _turn(runner: Runner, steps: int) -> float:
-    """Seconds per step, until the slowest rank has finished."""
+    """Seconds per step on the slowest rank, as in the middle of a long run.
+
+    A step may leave work to the next. So the clock runs from the end of one step to the end of a later one,
+    and takes in as much pending work as it leaves out.
+    """
     dist.barrier()
+    runner.step()
     start = time.perf_counter()
     for _ in range(steps):
         runner.step()
+    elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
     runner.finish()
-    dist.barrier()
-    return (time.perf_counter() - start) / steps
+    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
+    return elapsed.item() / steps
 
 
 def ratio(seconds: Sequence[float], baseline: Sequence[float]) -> Ratio:
