@@ -1,4 +1,4 @@
-"""Autograd's engine, and who else holds a tensor."""
+"""Autograd's engine and profiler, and who else holds a tensor."""
 
 import threading
 import weakref
@@ -52,6 +52,15 @@ def after_backward(function: Callable[[], None], order: int) -> Callable[[], obj
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def any_thread_profiled() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def this_thread_profiled() -> bool:
+    """False under a profiler that follows all threads."""
+    return torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
 
 
 def storage_holders(tensor: Tensor) -> int:

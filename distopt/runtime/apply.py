@@ -8,6 +8,7 @@ from torch import Tensor
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.hyper import Hyper, Order
 from distopt.runtime.lane import Ticket
+from distopt.runtime.phases import phase
 from distopt.runtime.update import Update
 from distopt.transport import Pending
 
@@ -32,7 +33,10 @@ def apply(update: Update, hyper: Hyper) -> list[tuple[Bucket, Ticket]]:
         gathers[bucket] = bucket.gather(grad, used)
 
     def land(bucket: Bucket) -> None:
-        gathers.pop(bucket).wait()
+        gather = gathers.pop(bucket)
+        if bucket.plan.sharded:
+            with site.waiting(), phase("gather"):
+                gather.wait()
 
     positions = [*reversed(window.schedule), *range(window.shared_buckets, len(window.buckets))]
     buckets = [window.buckets[position] for position in positions if window.buckets[position].updater]
@@ -49,11 +53,11 @@ def apply(update: Update, hyper: Hyper) -> list[tuple[Bucket, Ticket]]:
         return []
 
     site.lane.borrow([order.coefficient, order.skip])
-    site.lane.submit(tasks[0])
+    site.lane.submit(tasks[0], "update")
     tickets = []
     for bucket, following in zip(buckets, [*tasks[1:], None], strict=True):
         # A bucket's weights travel while the next one is updated.
         if following is not None:
-            site.lane.submit(following)
-        tickets.append((bucket, site.lane.submit(partial(land, bucket))))
+            site.lane.submit(following, "update")
+        tickets.append((bucket, site.lane.submit(partial(land, bucket), *["gather"] * bucket.plan.sharded)))
     return tickets

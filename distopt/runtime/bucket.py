@@ -13,6 +13,7 @@ from distopt.runtime.dense import DenseReducer
 from distopt.runtime.foreign import ForeignUpdater
 from distopt.runtime.hyper import Order
 from distopt.runtime.memory import Form
+from distopt.runtime.phases import phase
 from distopt.runtime.reducer import Reducer
 from distopt.runtime.site import Site
 from distopt.runtime.sparse import RowGather, RowReducer, RowUpdater
@@ -62,7 +63,7 @@ class Bucket:
     def update(self, grad: Tensor | None, used: np.ndarray, order: Order) -> None:
         if self.updater is None:
             return
-        with torch.profiler.record_function("distopt.update"):
+        with phase("update"):
             if self.site.chain.transforms and grad is not None:
                 grad = self._transform(self.updater, grad, used, order)
                 order = replace(order, coefficient=None)
@@ -86,6 +87,7 @@ class Bucket:
             return Pending()
         assert self.weights is not None
         what = self.site.during(f"the new weights of {self.label}")
-        if self.plan.sparse and self.specs[0].rows_only:
-            return RowGather(self.plan, self.weights.homes[0], grad, self.site.transport, what)
-        return self.site.transport.gather(self.weights.flat, self.plan.cuts, what)
+        with self.site.waiting(), phase("gather"):
+            if self.plan.sparse and self.specs[0].rows_only:
+                return RowGather(self.plan, self.weights.homes[0], grad, self.site.transport, what)
+            return self.site.transport.gather(self.weights.flat, self.plan.cuts, what)

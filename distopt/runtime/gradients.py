@@ -137,15 +137,21 @@ class LocalGradients:
             )
         self.weight = self.weight or 1.0
 
-    def begin_weighted(self, weight: float, loss_scale: float) -> tuple[float, Callable[[], None]]:
-        """Make room in the weighted mean for one more loss. Returns its factor, and the way back."""
+    def begin_weighted(
+        self, weight: float, loss_scale: float, adds: bool
+    ) -> tuple[float, Callable[[], None]]:
+        """Make room in the weighted mean for one more loss. Returns its factor, and the way back.
+
+        A pass that `adds` is like a plain one: it is not divided, and has its weight only if it comes first.
+        """
         self.inspect_outside_backward(another_pass=True)
         if not self.ran:
             self._forget()
         for index in self.kept if self.averaged and weight and not self.weight else ():
             if (grad := self.peek(index)) is not None:
                 grad.zero_()  # It is all the other ranks', who hand it in again.
-        before, total = (self.weight, self.ran, self.unsent), self.weight + weight
+        before = (self.weight, self.ran, self.unsent)
+        total = (self.weight or weight) if adds else self.weight + weight
         shrink = self.weight / total if self.weight else 1.0
         self._multiply(list(self.covers), shrink)
         self.scale_kept(loss_scale, shrink)
@@ -155,6 +161,8 @@ class LocalGradients:
             self._multiply(range(len(self.params)), 1 / shrink)
             self.weight, self.ran, self.unsent = before
 
+        if adds:
+            return loss_scale, undo
         return (loss_scale * weight / total if weight else 1.0), undo
 
     def end_weighted(self) -> None:

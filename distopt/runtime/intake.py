@@ -77,9 +77,9 @@ class Intake:
         return f"{what} between backward and step(), but {TOO_LATE}. {remedy}, or {INTO_FORWARD}."
 
     @contextlib.contextmanager
-    def weighted(self, weight: float) -> Iterator[float]:
+    def weighted(self, weight: float, adds: bool = False) -> Iterator[float]:
         """Around a backward pass with a weight. Gives the factor for its gradients."""
-        factor, undo = self.gradients.begin_weighted(weight, self.site.chain.loss_scale())
+        factor, undo = self.gradients.begin_weighted(weight, self.site.chain.loss_scale(), adds)
         self.window.bad_batch |= not weight
         self.managed, self.discarding, passes = True, not weight, self._passes
         try:

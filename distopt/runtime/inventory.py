@@ -70,8 +70,10 @@ def build_optimizer(block: schema.Optimizer, module: nn.Module, job: Job) -> Opt
 class Inventory:
     """`params` are those with gradients to handle: the optimizers', and the model's other trainable ones."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], layerwise: bool) -> None:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], layerwise: bool, dry: bool) -> None:
         self.model, self.optimizers, self.layerwise = model, list(optimizers), layerwise
+        self.dry = dry
+        """Only a plan is wanted, so the parameters need no values."""
         self.module, self.ddp = unwrap(model)
         self.ignored = set(self.ddp.parameters_to_ignore) if self.ddp else set()
         # One optimizer shares the list itself, and not only the dicts in it.
@@ -143,7 +145,7 @@ class Inventory:
                 continue
             if not (param.is_floating_point() or param.is_complex()):
                 continue
-            _require_plain(name, param, fresh=index is None)
+            _require_plain(name, param, fresh=index is None, dry=self.dry)
             rule = None if group is None else rules[group]
             spec = self._spec(name, param, group, rule, id(param) in tables, id(param) not in shared)
             if index is None:
@@ -247,12 +249,12 @@ def _sparse_tables(module: nn.Module) -> set[int]:
     return {key for key, count in uses.items() if count == 0}
 
 
-def _require_plain(name: str, param: Tensor, fresh: bool) -> None:
+def _require_plain(name: str, param: Tensor, fresh: bool, dry: bool) -> None:
     if fresh and id(param) in WRAPPED:
         gc.collect()  # The other optimizer may only be waiting to be collected.
     if fresh and id(param) in WRAPPED:
         problem = "is wrapped already. Pass all its optimizers to one wrap(), as a list, or close() the other"
-    elif nn.parameter.is_lazy(param) or param.is_meta:
+    elif nn.parameter.is_lazy(param) or (param.is_meta and not dry):
         problem = "has no values yet. Load or initialise it, or run a lazy module once, before wrap()"
     elif type(param).__name__ in ("DTensor", "FlatParameter") or type(param.data) is not Tensor:
         problem = (

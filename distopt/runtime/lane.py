@@ -4,12 +4,14 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distopt._compat.tensors import dense_parts
+from distopt.runtime.phases import Handover, Stopwatch
 
 
 class Ticket:
@@ -32,17 +34,18 @@ class Lane:
         self.stream: Any = None if device.type == "cpu" else torch.Stream(device)
         self.error: BaseException | None = None
         self._last: Ticket | None = None
-        self._tasks: queue.SimpleQueue[tuple[Callable[[], None], Any, Ticket] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[Handover, Callable[[], None]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="distopt", daemon=True)
+        self.waiting = Stopwatch(self._thread)
         if threaded:
             self._thread.start()
 
-    def submit(self, task: Callable[[], None]) -> Ticket:
+    def submit(self, task: Callable[[], None], *phases: str) -> Ticket:
         """Run `task` after the earlier ones, and after what the caller's stream has been given so far."""
         ready = None if self.stream is None else self._callers_stream().record_event()
         self._last = ticket = Ticket()
         if self.threaded:
-            self._tasks.put((task, ready, ticket))
+            self._tasks.put((Handover(phases), partial(self._run, task, ready, ticket)))
         else:
             self._run(task, ready, ticket)
         return ticket
@@ -57,7 +60,9 @@ class Lane:
     def wait(self, ticket: Ticket | None) -> None:
         # Each wait inside a task has a timeout, so this one ends too.
         if ticket is not None and threading.current_thread() is not self._thread:
-            ticket.done.wait()
+            if not ticket.done.is_set():
+                with self.waiting():
+                    ticket.done.wait()
             if ticket.on_device is not None:
                 self._callers_stream().wait_event(ticket.on_device)
         if self.error is not None:
@@ -77,7 +82,8 @@ class Lane:
 
     def _serve(self) -> None:
         while (item := self._tasks.get()) is not None:
-            self._run(*item)
+            with item[0]:
+                item[1]()
             del item  # It holds gradients.
 
     def _run(self, task: Callable[[], None], ready: Any, ticket: Ticket) -> None:

@@ -87,13 +87,15 @@ class Opening:
         self._arrival = pool.submit(self._rows)
         self._rows = self._arrival.result
         pool.shutdown(wait=False)
-        return bool(wait([self._arrival], seconds).done)
+        with self.site.waiting():
+            return bool(wait([self._arrival], seconds).done)
 
     def read(self) -> None:
         if self._read:
             return
         self._read = True
-        self.rows = rows = self._rows()[:, 0]
+        with self.site.waiting():
+            self.rows = rows = self._rows()[:, 0]
         self.masses: list[float] = rows["mass"].tolist()
         self.weight = float(rows["weight"].sum())
         self.in_backward = bool((rows["op"] == Op.BACKWARD).any())

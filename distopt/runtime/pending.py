@@ -111,8 +111,7 @@ class PendingWeights:
     def _wait(self, bucket: Bucket) -> None:
         if bucket in self._pending:
             try:
-                with torch.profiler.record_function("distopt.wait"):
-                    self.lane.wait(self._pending[bucket][0])
+                self.lane.wait(self._pending[bucket][0])
             except Exception:
                 self._release(bucket)
                 raise

@@ -205,6 +205,7 @@ class Pipeline:
                 self.intake.meet(Op.MICRO_STEP)
             window.end_micro_batch()
             self.outcome = Outcome(None, site.update_count, self.reported_scale())
+            self.outcome.wait_s = site.waiting.take()
             return
         complaint = self.intake.too_late(self.inventory.groups)
         hyper = window.settled[0] if window.settled else self._prepare()
@@ -235,6 +236,7 @@ class Pipeline:
         if site.timing != "forward":
             self.synchronize()
         self._follow(outcome)
+        outcome.wait_s = site.waiting.take()
         if complaint is not None:
             raise DistoptError(complaint)
 

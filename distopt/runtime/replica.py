@@ -70,7 +70,8 @@ def broadcast(site: Site, tensors: Sequence[Tensor], source: int, what: str) -> 
         views = [part.view(tensor.shape) for part, tensor in zip(parts, batch, strict=True)]
         if site.rank == source:
             copy_each(views, batch)
-        site.transport.broadcast(flat.view(torch.uint8), source, what).wait()
+        with site.waiting():
+            site.transport.broadcast(flat.view(torch.uint8), source, what).wait()
         if site.rank != source:
             copy_each(batch, views)
 
@@ -86,7 +87,9 @@ def average_weights(site: Site, buckets: Sequence[Bucket]) -> None:
         updater.make_masters()
         updater.reseed_masters()
         mean = weights if updater.masters is None else updater.masters
-        site.transport.all_reduce(mean, bucket.plan.cuts, factors, site.during(f"the mean of {bucket.label}"))
+        what = site.during(f"the mean of {bucket.label}")
+        with site.waiting():
+            site.transport.all_reduce(mean, bucket.plan.cuts, factors, what)
         if mean is not weights:
             weights.copy_(mean)
         bucket.touch(np.ones(len(bucket.members), bool))

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from distopt.errors import DistoptError
@@ -23,6 +22,7 @@ from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper, Order
 from distopt.runtime.lane import Ticket
 from distopt.runtime.opening import Opening
+from distopt.runtime.phases import phase
 from distopt.runtime.reducer import Terms
 from distopt.runtime.window import Window
 from distopt.transport import Pending
@@ -41,6 +41,8 @@ class Round:
         self.hyper: Hyper | None = opening.hyper if self.site.policy.early and opening.closing else None
         """Set if this round settles the update."""
         self.updates = self.hyper is not None and self.site.timing == "backward"
+        gathers = self.site.policy.gathers_early and self.site.policy.sharded
+        self._phases = ("reduce", "update", "gather")[: 1 + self.updates + (self.updates and gathers)]
         self.late: dict[int, Tensor] = {}
         """Second gradients of parameters whose bucket had left."""
         self._grads: list[Any] = [None] * len(window.params)
@@ -127,7 +129,7 @@ class Round:
         if self.updates:
             bucket.touch(self.opening.live[bucket.indices])
         lane.borrow(grads)
-        ticket = lane.submit(partial(self._process, position, grads))
+        ticket = lane.submit(partial(self._process, position, grads), *self._phases)
         self._in_flight.append((ticket, bucket.plan.size * ITEM_BYTES[bucket.plan.dtype]))
 
     def _hold_back(self) -> None:
@@ -138,7 +140,11 @@ class Round:
         """
         flying = self._in_flight
         while len(flying) > 1 and (flying[0][0].done.is_set() or sum(n for _, n in flying) > self._allowance):
-            if flying[0][0].done.wait(_PATIENCE_S):
+            done = flying[0][0].done
+            if not done.is_set():
+                with self.site.waiting():
+                    done.wait(_PATIENCE_S)
+            if done.is_set():
                 flying.popleft()
             else:
                 self._allowance *= 2
@@ -161,7 +167,7 @@ class Round:
         for position in rest:
             self._launch(position)
         lane.submit(self._await_gathers)
-        with torch.profiler.record_function("distopt.wait"):
+        with self.site.waiting():
             lane.join()
             flags = self._flags()
 
@@ -233,7 +239,7 @@ class Round:
         if terms.averaged:
             grads[:] = [grad and grad() for grad in grads]
         if live and any(terms.masses):
-            with torch.profiler.record_function("distopt.reduce"):
+            with phase("reduce"):
                 transient = self.updates and bucket.plan.consumed
                 bucket.reducer.reduce(grads, self.window.unsent[bucket.indices], terms, transient)
             self._reduced.append(bucket)
@@ -255,4 +261,5 @@ class Round:
 
     def _await_gathers(self) -> None:
         for gather in self._gathers:
-            gather.wait()
+            with phase("gather"):
+                gather.wait()

@@ -38,6 +38,8 @@ class Site:
         self.closed = False
         self.update_count = 0
         self.lane = Lane(device, device.type == "cpu" or data.backend == "gloo", self.fail)
+        self.waiting = self.lane.waiting
+        """A context for whatever may block on another rank or on the lane."""
 
     @property
     def timing(self) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.memory import Readback, widest_float
+from distopt.runtime.phases import phase
 from distopt.runtime.window import Window
 
 
@@ -46,14 +47,15 @@ class Update:
         window, site = self.window, self.site
         squares = torch.zeros(len(window.shared) + 1, dtype=widest_float(site.device), device=site.device)
         positions = np.where(window.own, len(window.shared), np.cumsum(~window.own) - 1)
-        with torch.profiler.record_function("distopt.norm"):
+        with phase("norm"):
             for bucket in window.optimized:
                 if self.gradient(bucket) is not None:
                     indices = bucket.indices
                     alone = bool(self.apart[indices[0]])
                     bucket.reducer.add_squares(squares, positions[indices], window.used[indices], alone)
             if not self.local:
-                site.transport.sum(squares, site.during("the gradient norm"))
+                with site.waiting():
+                    site.transport.sum(squares, site.during("the gradient norm"))
         return squares
 
     def measure(self) -> Tensor:
@@ -70,7 +72,8 @@ class Update:
             self.measure()
             bad = (~self._squares.isfinite()).float()
             if self.local:
-                self.site.transport.sum(bad, self.site.during("the check for non-finite gradients"))
+                with self.site.waiting():
+                    self.site.transport.sum(bad, self.site.during("the check for non-finite gradients"))
             self.offender = torch.where(bad.any(), bad.clamp(max=1).argmax(), -1)
 
 
@@ -82,6 +85,7 @@ class Outcome:
     ):
         self.weight = None if update is None else update.weight
         self.count_before, self.loss_scale, self.flushed = count_before, loss_scale, flushed
+        self.wait_s = 0.0
         self._figures: dict[str, Readback] = {}
         if update is not None:
             figures = {"norm": update.norm, "coefficient": update.coefficient, "offender": update.offender}
@@ -145,6 +149,11 @@ class LastStep:
     def loss_scale(self) -> float | None:
         """The scale that this step's backward used; None without `precision.loss_scale`."""
         return self._outcome.loss_scale
+
+    @property
+    def wait_s(self) -> float:
+        """Seconds since the previous `step()` for which this rank stood still for transfers and updates."""
+        return self._outcome.wait_s
 
     def __repr__(self) -> str:
         names = [name for name, member in vars(LastStep).items() if isinstance(member, property)]

@@ -222,7 +222,9 @@ class FlatUpdater(Updater):
             table = torch.zeros((len(self.specs), 2), dtype=widest_float(device), device=device)
             for (call, _, _), part in zip(calls, squares, strict=True):
                 table.index_copy_(0, call.slots[call.owned], part[call.owned].to(table.dtype))
-            self.site.transport.sum(table, self.site.during(f"the norms of {self.specs[0].name}'s bucket"))
+            what = self.site.during(f"the norms of {self.specs[0].name}'s bucket")
+            with self.site.waiting():
+                self.site.transport.sum(table, what)
             squares = [table[call.slots] for call, _, _ in calls]
         for (call, options, trust), whole in zip(calls, squares, strict=True):
             self.kernel.adapt(options, trust, call.batch, scaling, whole)

@@ -25,6 +25,7 @@ from distopt.runtime.pipeline import Pipeline
 from distopt.runtime.site import Site
 from distopt.runtime.startup import Machine, Team, together
 from distopt.strategy import Place, Strategy, resolve
+from distopt.strategy.resolution import Resolution
 from distopt.strategy.schema import Settings
 from distopt.transport import Control, Group
 
@@ -77,6 +78,7 @@ def wrap(
         pipeline = Pipeline(site, inventory, assembly, plan, comm_hook)
         result = DistributedOptimizer(pipeline)
         state.adopt(pipeline, pipeline.buckets)
+    site.waiting.take()
     return result
 
 
@@ -109,21 +111,37 @@ def _agree(
     )
 
     def inspect() -> tuple[Inventory, Assembly]:
-        chain = Chain(resolution)
-        module, ddp = unwrap(model)
-        _check_ddp(module, ddp, comm_hook, team)
-        try:
-            choice = transport.choose(resolution.settings[0].transport, team.backend, device)
-        except ValueError as error:
-            raise chain.job.refusal("transport", str(error)) from None
-        _allow_for_hardware(chain, machines)
-        inventory = Inventory(model, _optimizers(optimizer, module, chain.job), chain.policy.layerwise)
-        return inventory, Assembly(chain, team.index, machines, device, choice, comm_hook is not None)
+        _check_ddp(*unwrap(model), comm_hook, team)
+        hooked = comm_hook is not None
+        return assemble(model, optimizer, resolution, machines, team.index, team.backend, device, hooked)
 
     inventory, assembly = together(control, inspect)
     remedy = "Build the same model and optimizer on every rank."
     startup.require_same(control, startup.describe_work(inventory), remedy)
     return inventory, assembly
+
+
+def assemble(
+    model: nn.Module,
+    optimizer: Any,
+    resolution: Resolution,
+    machines: Sequence[Machine],
+    rank: int,
+    backend: str,
+    device: torch.device,
+    comm_hook: bool = False,
+    dry: bool = False,
+) -> tuple[Inventory, Assembly]:
+    """All that a plan is made from. It needs no process group, and if `dry`, no values in the parameters."""
+    chain = Chain(resolution)
+    try:
+        choice = transport.choose(resolution.settings[0].transport, backend, device)
+    except ValueError as error:
+        raise chain.job.refusal("transport", str(error)) from None
+    _allow_for_hardware(chain, machines)
+    optimizers = _optimizers(optimizer, unwrap(model)[0], chain.job)
+    inventory = Inventory(model, optimizers, chain.policy.layerwise, dry)
+    return inventory, Assembly(chain, rank, machines, device, choice, comm_hook)
 
 
 def _allow_for_hardware(chain: Chain, machines: Sequence[Machine]) -> None:

@@ -1,0 +1,96 @@
+"""Where the time of a step goes: named ranges for `torch.profiler` and for timelines, and the time waited."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.profiler import record_function
+
+from distopt._compat.autograd import any_thread_profiled, this_thread_profiled
+
+
+class Phase(NamedTuple):
+    """In seconds of `time.perf_counter`. On an accelerator it is the host's time, not the device's."""
+
+    name: str
+    start: float
+    stop: float
+
+
+_recordings: list[list[Phase]] = []
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Phase]]:
+    """Collects the phases of all threads of this process."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        with record_function(f"distopt.{name}") if any_thread_profiled() else contextlib.nullcontext():
+            yield
+    finally:
+        for records in _recordings:
+            records.append(Phase(name, start, time.perf_counter()))
+        if ranges := getattr(_thread, "ranges", None):
+            ranges.end(name)
+
+
+class Handover:
+    """Profiler ranges for the phases of a task that another thread will run.
+
+    By default the profiler follows only the thread that started it. So these ranges open here, when the task
+    is queued, and each is closed by the other thread when that phase ends.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._open: dict[str, Any] = {}
+        if names and this_thread_profiled():
+            self._open = {name: record_function(f"distopt.{name}").__enter__() for name in reversed(names)}
+
+    def end(self, name: str) -> None:
+        if name in self._open:
+            self._open.pop(name).__exit__(None, None, None)
+
+    def __enter__(self) -> None:
+        _thread.ranges = self
+
+    def __exit__(self, *_: object) -> None:
+        _thread.ranges = None
+        for name in reversed(list(self._open)):
+            self.end(name)
+
+
+class Stopwatch:
+    """Adds up the time for which the model's threads stand still. A helper `thread` does not count."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        self._ignored, self._running, self._seconds = thread, False, 0.0
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        if self._running or threading.current_thread() is self._ignored:
+            yield
+            return
+        self._running, start = True, time.perf_counter()
+        try:
+            with phase("wait"):
+                yield
+        finally:
+            self._running = False
+            self._seconds += time.perf_counter() - start
+
+    def take(self) -> float:
+        """The seconds since the last call."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
