@@ -6,6 +6,8 @@ from distopt.meta.stage import Stage, Workload, label
 from distopt.plan import Plan, Policy
 from distopt.strategy import schema
 
+_GROUP_SIZE = "sharded.group_size"
+
 
 class Sharded(Stage[schema.Sharded]):
     key = "sharded"
@@ -20,14 +22,56 @@ class Sharded(Stage[schema.Sharded]):
             )
         if self.block.stage == 2:
             policy.consumers.append("sharded.stage: 2")
+        if self.block.group_size is not None:
+            self._form_groups(policy, self.block.group_size)
+
+    def _form_groups(self, policy: Policy, size: int) -> None:
+        job = self.job
+        if size > policy.size:
+            where = job.resolution.where(job.having(self.key)[0], _GROUP_SIZE)
+            job.warnings.append(
+                f"{where}: {_GROUP_SIZE} is {size}, and this run has only {policy.size}, so all its ranks "
+                "are one group."
+            )
+        if size >= policy.size:
+            return
+        if policy.size % size:
+            divisors = [str(other) for other in range(1, policy.size + 1) if policy.size % other == 0]
+            raise job.refusal(
+                _GROUP_SIZE,
+                f"{policy.size} ranks do not divide into groups of {size}. "
+                f"Use one of {', '.join(divisors)}, or another number of ranks.",
+            )
+        assert policy.shares is not None
+        for key, values, why in (
+            ("sharded.share", policy.shares, "hold the same part of the state"),
+            ("kernel", [settings.kernel for settings in job.settings], "must round their updates alike"),
+            ("lars", [settings.lars for settings in job.settings], "must make the same update"),
+        ):
+            for position in range(size):
+                job.require_equal(
+                    key,
+                    {index: values[index] for index in range(position, policy.size, size)},
+                    f"With `{_GROUP_SIZE}: {size}`, the ranks at one position in their groups {why}. Set it "
+                    'alike for them, as the selector "local:0" does where a group is a host.',
+                )
+        if size == 1:
+            policy.shares, policy.mirrors = None, set()
+            return
+        policy.group_size = size
+        # Over a whole bucket, a kernel's threads divide the work at other points than over a part of it.
+        mirrors = policy.mirrors
+        policy.relayed = any((index + size) % policy.size not in mirrors for index in mirrors)
 
     def describe(self, index: int) -> str | None:
         block = self.blocks[index]
         if block is None:
             return "whole state (owns a share of 1)"
-        return label(self.key, {"stage": block.stage} | ({} if block.share == 1 else {"share": block.share}))
+        return label(self.key, {"stage": block.stage} | block.model_dump(exclude_defaults=True))
 
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
+        if plan._policy.relayed:
+            yield "The groups may round an update differently, so all adopt the new weights of the first."
         if workload.ddp and self.block.stage == 2:
             yield (
                 "DDP keeps its own full gradient buckets, so stage 2 frees no gradient memory. "

@@ -67,7 +67,7 @@ class Piece(NamedTuple):
 class BucketPlan:
     slots: tuple[Slot, ...]
     cuts: Sequence[int]
-    """Rank r owns `cuts[r]:cuts[r + 1]`. Without sharding the cuts only divide the work of reducing."""
+    """Rank r of each group owns `cuts[r]:cuts[r + 1]`. Unsharded, they only divide the work of reducing."""
     dtype: str
     state_dtype: str
     wire_dtype: str
@@ -86,7 +86,8 @@ class BucketPlan:
         return self.cuts[-1]
 
     def owned(self, rank: int) -> tuple[int, int]:
-        return self.cuts[rank], self.cuts[rank + 1]
+        position = rank % (len(self.cuts) - 1)
+        return self.cuts[position], self.cuts[position + 1]
 
     def held(self, rank: int, policy: Policy) -> tuple[int, int]:
         """The range that `rank` has state for."""
@@ -115,7 +116,8 @@ def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -
 
     A later cohort leaves the optimizer's earlier buckets as they are, so their state stays in place.
     """
-    dealers: dict[tuple[int, bool], Dealer] = defaultdict(lambda: Dealer(policy.shares or [1] * policy.size))
+    shares = (policy.shares or [1] * policy.size)[: policy.owners]
+    dealers: dict[tuple[int, bool], Dealer] = defaultdict(lambda: Dealer(shares))
     buckets = []
     for members in _members(specs, setting.bucket_bytes):
         first = specs[members[0]]
@@ -158,19 +160,19 @@ def _bucket(
     if sharded and (policy.whole_tensors or first.states is None or apart):
         owners = dict(zip(members, dealer.deal(list(sizes.values())), strict=True))
         members.sort(key=owners.__getitem__)
-        owned = [0] * policy.size
+        owned = [0] * policy.owners
         for index, owner in owners.items():
             owned[owner] += sizes[index]
         cuts = tuple(accumulate(owned, initial=0))
     elif first.sparse:
         rows, width = first.shape
-        cuts = (dealer if sharded else Dealer([1] * policy.size)).cut(rows, width)
+        cuts = (dealer if sharded else Dealer([1] * policy.owners)).cut(rows, width)
     elif sharded and not dealer.even:
         cuts = dealer.cut(total // ALIGN, ALIGN)
     else:
         # Equal parts let a collective back end use its own reduce-scatter and all-gather.
-        part = align(max(1, -(-total // policy.size)))
-        cuts = range(0, part * policy.size + 1, part)
+        part = align(max(1, -(-total // policy.owners)))
+        cuts = range(0, part * policy.owners + 1, part)
     starts = accumulate((sizes[index] for index in members), initial=0)
 
     masters = optimized and policy.masters and ITEM_BYTES[first.dtype] == 2
@@ -179,7 +181,8 @@ def _bucket(
     scatter = sharded and consumed and not policy.mirrors
     # Point to point, an owner widens what it receives, so gradients that go to it as they are stay narrow.
     summed_by_owner = setting.transport == "p2p" and (scatter or not consumed) and not policy.local_window
-    wire_dtype = "float32" if masters and not summed_by_owner else first.dtype
+    # A group's sum travels on to the other groups, so it has to be wide.
+    wire_dtype = "float32" if masters and (policy.groups > 1 or not summed_by_owner) else first.dtype
     return BucketPlan(
         slots=tuple(
             Slot(i, start, start + specs[i].numel) for i, start in zip(members, starts, strict=False)

@@ -30,9 +30,9 @@ class Plan:
     def state_bytes(self) -> tuple[int, ...]:
         """Optimizer state and master weights on each rank, without those of unknown optimizers."""
         totals = np.zeros(self._policy.size, dtype=np.int64)
+        mirrors = np.isin(np.arange(len(totals)), list(self._policy.mirrors))
         for bucket in self._buckets:
-            held = np.diff(bucket.cuts) if bucket.sharded else np.full(len(totals), bucket.size)
-            held[list(self._policy.mirrors)] = bucket.size
+            held = np.where(mirrors | (not bucket.sharded), bucket.size, self._owned(bucket))
             totals += held * self._state_per_element(bucket)
         return tuple(totals.tolist())
 
@@ -49,17 +49,36 @@ class Plan:
     @cached_property
     def sent_bytes(self) -> tuple[int, ...]:
         """Dense gradients and weights that each rank sends for one backward and one update."""
-        size = self._policy.size
-        totals = np.zeros(size)
+        size = self._policy.owners
+        totals = self._sent_across.copy()
         for bucket in self._travelling():
-            owned = np.diff(bucket.cuts)
+            owned = self._owned(bucket)
             to_owners, from_owner = bucket.size - owned, owned * (size - 1)
             # Gloo's own reduce-scatter is an all-reduce.
             scatter = bucket.scatter and self._setting.transport != "collective (gloo)"
             totals += (to_owners if scatter else to_owners + from_owner) * ITEM_BYTES[bucket.wire_dtype]
             if bucket.sharded:
                 totals += from_owner * ITEM_BYTES[bucket.dtype]
-        return tuple(totals.astype(np.int64).tolist())
+        return tuple(totals.tolist())
+
+    @cached_property
+    def _sent_across(self) -> np.ndarray:
+        """What each rank sends to other groups."""
+        policy, groups = self._policy, self._policy.groups
+        totals, group = np.zeros(policy.size, dtype=np.int64), np.arange(policy.size) // policy.owners
+        for bucket in self._travelling() if groups > 1 else ():
+            owned = self._owned(bucket)
+            summed = owned * (group + 1) // groups - owned * group // groups
+            totals += (owned + summed * (groups - 2)) * ITEM_BYTES[bucket.wire_dtype]
+            if policy.relayed and bucket.sharded:
+                totals += (group == 0) * owned * (groups - 1) * ITEM_BYTES[bucket.dtype]
+        return totals
+
+    def _owned(self, bucket: BucketPlan) -> np.ndarray:
+        """The length of each rank's part."""
+        if isinstance(bucket.cuts, range):
+            return np.full(self._policy.size, bucket.cuts.step, dtype=np.int64)
+        return np.tile(np.diff(bucket.cuts), self._policy.groups)
 
     def _travelling(self) -> list[BucketPlan]:
         return [bucket for bucket in self._buckets if not (bucket.local or bucket.frozen or bucket.sparse)]
@@ -74,8 +93,8 @@ class Plan:
         return (tensors + (bucket.state_dtype != bucket.dtype)) * ITEM_BYTES[bucket.state_dtype]
 
     def _owned_names(self) -> dict[int, list[str]]:
-        """The parameters that each rank owns all or a part of."""
-        names: dict[int, list[str]] = {rank: [] for rank in range(self._policy.size)}
+        """The parameters that each rank of the first group owns all or a part of."""
+        names: dict[int, list[str]] = {rank: [] for rank in range(self._policy.owners)}
         for bucket in self._buckets:
             for slot in bucket.slots if bucket.sharded else ():
                 for owner in bucket.owners(slot):
@@ -101,10 +120,10 @@ class Plan:
 
     def _table(self) -> list[str]:
         sharded = [bucket for bucket in self._buckets if bucket.sharded]
-        owned = sum((np.diff(bucket.cuts) for bucket in sharded), np.zeros(self._policy.size))
+        owned = sum(map(self._owned, sharded), np.zeros(self._policy.size))
         rows = [("rank", "owns", "state", "sends per update")]
         for index, rank in enumerate(self._ranks[:_LISTED]):
-            part = f"{owned[index] / (owned.sum() or 1):.1%}" if sharded else "a copy"
+            part = f"{owned[index] / (owned[: self._policy.owners].sum() or 1):.1%}" if sharded else "a copy"
             rows.append((str(rank), part, _show(self.state_bytes[index]), _show(self.sent_bytes[index])))
         lines = ["{:>6}  {:>7}  {:>10}  {:>16}".format(*row) for row in rows]
         if len(self._ranks) > _LISTED:
@@ -119,9 +138,16 @@ class Plan:
             return "Traffic: no dense gradients travel."
         text = f"Traffic: {sum(self.sent_bytes) / ddp:.2f} times that of DDP."
         if any(bucket.sharded and not bucket.scatter for bucket in self._travelling()):
-            text += " Every rank receives the whole gradient and then the weights, which costs 1.5 times"
+            cost = "1.5 times as much" if self._policy.groups == 1 else "more"
+            text += f" Every rank receives the whole gradient and then the weights, which costs {cost};"
             cause = "a rank that keeps the whole state" if self._policy.mirrors else "stage 1 alone"
-            text += f" as much; {cause} needs that."
+            text += f" {cause} needs that."
+        if self._policy.groups > 1:
+            across = self._sent_across.sum() / sum(self.sent_bytes)
+            text += (
+                f" The state is sharded within each of {self._policy.groups} groups of {self._policy.owners} "
+                f"ranks, and {across:.0%} of the traffic is between groups."
+            )
         return text
 
 

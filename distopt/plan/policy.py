@@ -19,6 +19,10 @@ class Policy:
     """Micro-batches per update."""
     shares: list[float] | None = None
     """Relative parts of the state. None: nothing is sharded, and no weights travel."""
+    group_size: int | None = None
+    """Every run of this many ranks shards the state in the same way. None: all ranks are one group."""
+    relayed: bool = False
+    """The groups may round an update differently, so all of them adopt the first group's new weights."""
     mirrors: set[int] = field(default_factory=set)
     """Ranks that also keep the state that they do not own."""
     whole_tensors: bool = False
@@ -40,6 +44,15 @@ class Policy:
     @property
     def size(self) -> int:
         return len(self.steps)
+
+    @property
+    def owners(self) -> int:
+        """Into how many parts a bucket is cut. Rank r holds the part `r % owners`."""
+        return self.group_size or self.size
+
+    @property
+    def groups(self) -> int:
+        return self.size // self.owners
 
     @property
     def sharded(self) -> bool:

@@ -48,9 +48,10 @@ class Assembly:
             )
             raise job.refusal("kernel", message, [self.rank])
         name = own if name == "auto" else name
-        if name == "auto" and not self.chain.policy.sharded:
-            # Every rank computes every element, so all must round alike.
-            first, *others = (machine.kernels[dtype] for machine in self.machines)
+        if name == "auto":
+            # The ranks that compute the same elements must round alike.
+            step = self.chain.policy.owners if self.chain.policy.sharded else 1
+            first, *others = (machine.kernels[dtype] for machine in self.machines[self.rank % step :: step])
             name = next(name for name in first if all(name in usable for usable in others))
         try:
             return kernels.select(name, self.device, getattr(torch, dtype))
@@ -97,13 +98,11 @@ class Assembly:
             name, why = type(optimizer).__name__, obstacle(optimizer, self.apart)
             if why is not None:
                 raise StrategyError(f"{name} cannot be wrapped like this: {why}.")
-            assumption = (
-                "treats each parameter by itself, and needs no closure"
-                if self.apart
-                else "gives the same result on every rank, and needs no closure"
-            )
+            assumption = "treats each parameter by itself" if self.apart else ""
+            if not self.apart or self.chain.policy.groups > 1:
+                assumption += ", " * self.apart + "gives the same result on every rank"
             notes.append(
                 f"distopt does not know {name}, so it runs that optimizer's own step() on whole tensors, and "
-                f"assumes that it {assumption}. Its state is not in the figures above."
+                f"assumes that it {assumption}, and needs no closure. Its state is not in the figures above."
             )
         return notes

@@ -55,7 +55,7 @@ def portable(pipeline: Pipeline) -> dict[Tensor, Entry]:
         buffers, rest = state.split(updater, slot)
         entry: Entry = {key: _described(updater, slot, param, flat) for key, flat in buffers.items()}
         if bucket.specs[slot].states is None:
-            kept = not updater.partial or state.writes(updater, slot)
+            kept = not updater.partial or updater.extent(slot).stop or state.writes(updater, slot)
             # A tuple is saved as one value, so a fresh optimizer has its key.
             entry[PACKED] = (Mark("state"), rest) if kept else Mark("on another rank")
         elif buffers or param.requires_grad:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from distopt.errors import CommunicationError, DistoptError, StrategyError
 from distopt.meta import Chain
 from distopt.runtime.lane import Lane
 from distopt.runtime.memory import Scratch
-from distopt.transport import Control, Group, connect
+from distopt.transport import Control, Group, Transport, connect
+from distopt.transport.grouped import Grouped
 
 
 def digest(value: Any) -> int:
@@ -31,7 +33,14 @@ class Site:
         self.chain, self.policy = chain, chain.policy
         self.control, self.device = control, device
         self.rank, self.size = data.rank, data.size
-        self.transport = connect(choice, data)
+        self.position = self.rank % self.policy.owners
+        """Which part of a bucket this rank holds. The first group's ranks stand for all that hold it."""
+        if self.policy.groups > 1:
+            self.transport: Transport = Grouped(
+                data, self.policy.owners, self.policy.relayed, partial(connect, choice)
+            )
+        else:
+            self.transport = connect(choice, data)
         self.alone = connect("p2p", Group([data.ranks[data.rank]], 0, data.backend, data.timeout_s))
         self.scratch = Scratch(device)
         self.failure: BaseException | None = None
@@ -56,7 +65,7 @@ class Site:
         if self.failure is None:
             self.failure = error
             self.control.group.abort()
-            self.transport.group.abort()
+            self.transport.abort()
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -86,6 +95,6 @@ class Site:
             self.closed = True
             self.lane.close()
             self.control.group.close()
-            self.transport.group.close()
+            self.transport.close()
             self.scratch = Scratch(self.device)
             self.transport = self.alone

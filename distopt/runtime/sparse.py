@@ -83,7 +83,7 @@ class RowReducer(Reducer):
             factors = [mass / terms.weight for mass in terms.masses]
             if self.plan.scatter:
                 values = torch.zeros_like(wire, dtype=self.dtype)
-                out = values.view(-1)[cuts[self.site.rank] : cuts[self.site.rank + 1]]
+                out = values.view(-1)[cuts[self.site.position] : cuts[self.site.position + 1]]
                 terms.transport.reduce_scatter(wire.view(-1), cuts, factors, out, what)
             else:
                 terms.transport.all_reduce(wire.view(-1), cuts, factors, what)

@@ -63,6 +63,8 @@ def split(updater: Updater, slot: int) -> tuple[dict[str, Tensor], Entry]:
 
 def owned(updater: Updater, slot: int) -> tuple[int, int]:
     """The range of a slot's reals that this rank owns. If there is none, it may end before it starts."""
+    if updater.site.position != updater.site.rank:
+        return 0, 0  # It has a copy of what the first group owns.
     _, first, last = updater.plan.slots[slot]
     low, high = updater.plan.owned(updater.site.rank)
     return max(low, first) - first, min(high, last) - first
@@ -103,8 +105,10 @@ def consolidate(pipeline: Pipeline, root: int) -> dict[Tensor, Entry] | None:
             gathers = bucket.plan.sharded and root not in site.policy.mirrors
             if not gathers and site.rank != root:
                 continue
-            own = [{key: _on_host(value) for key, value in whole[param].items()} for param in bucket.params]
+            params = bucket.params if not gathers or site.position == site.rank else ()
+            own = [{key: _on_host(value) for key, value in whole[param].items()} for param in params]
             parts = site.control.collect(own, root, f"the state of {bucket.label}") if gathers else [own]
+            parts = parts[: site.policy.owners]
             for slot, param in enumerate(bucket.params) if site.rank == root else ():
                 whole[param] = _join(
                     [part[slot] for part in parts], bucket.forms[slot], bucket.specs[slot].states

@@ -52,7 +52,8 @@ class Update:
                 if self.gradient(bucket) is not None:
                     indices = bucket.indices
                     alone = bool(self.apart[indices[0]])
-                    bucket.reducer.add_squares(squares, positions[indices], window.used[indices], alone)
+                    if alone or site.position == site.rank:
+                        bucket.reducer.add_squares(squares, positions[indices], window.used[indices], alone)
             if not self.local:
                 with site.waiting():
                     site.transport.sum(squares, site.during("the gradient norm"))

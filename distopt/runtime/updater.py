@@ -109,7 +109,7 @@ class _Call:
     batch: Batch
     slots: Tensor
     owned: Tensor
-    """Which of the pieces this rank owns, rather than mirrors."""
+    """Which of the pieces this rank owns, rather than mirrors or has in a group after the first."""
 
 
 class FlatUpdater(Updater):

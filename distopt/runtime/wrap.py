@@ -145,7 +145,15 @@ def assemble(
 
 
 def _allow_for_hardware(chain: Chain, machines: Sequence[Machine]) -> None:
-    unlike = len({machine.arithmetic for machine in machines}) > 1
+    unlike, owners = len({machine.arithmetic for machine in machines}) > 1, chain.policy.owners
+    if any(
+        machine.arithmetic != machines[index % owners].arithmetic for index, machine in enumerate(machines)
+    ):
+        chain.policy.relayed = True
+        chain.job.warnings.append(
+            "The groups of `sharded.group_size` differ in processor, thread count or torch version. To keep "
+            "the replicas identical, the first group sends its new weights to the others."
+        )
     if unlike and not chain.policy.sharded and not chain.job.having("local_sgd"):
         chain.policy.mirror_everywhere()
         chain.job.warnings.append(

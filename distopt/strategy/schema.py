@@ -220,6 +220,11 @@ class Sharded(Block):
         1, description="1 shards the optimizer's state. 2 shards the gradients too, and consumes `.grad`."
     )
     share: NonNegative = Field(1.0, description="This rank's relative part of the state; 0 holds none.")
+    group_size: Count | None = Field(
+        None,
+        description="Shard within each group of this many consecutive ranks, such as those of one host, and "
+        "keep a copy of the state in every group. It must divide the number of ranks.",
+    )
 
 
 class Overlap(Block):

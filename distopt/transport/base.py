@@ -62,3 +62,9 @@ class Transport(ABC):
     def broadcast(self, flat: Tensor, source: int, what: str) -> Pending:
         cuts = [0] * (source + 1) + [flat.numel()] * (self.group.size - source)
         return self.gather(flat, cuts, what)
+
+    def abort(self) -> None:
+        self.group.abort()
+
+    def close(self) -> None:
+        self.group.close()

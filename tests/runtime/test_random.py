@@ -64,6 +64,12 @@ def draw_strategy(pick, size):
         lambda: {key: block(0.5) for key, block in pick.sample(sorted(blocks.items()), 1)},
     ]
     strategy["ranks"] = {index: pick.choice(overrides)() for index in range(size) if pick.random() < 0.35}
+    if size == 4:
+        options = strategy["sharded"] if isinstance(strategy["sharded"], dict) else {}
+        strategy["sharded"] = options | {"group_size": pick.choice([1, 2, 2, 2, 2, 2])}
+        if pick.random() < 0.6:  # Most overrides are refused unless the groups are alike.
+            ranks = strategy["ranks"]
+            strategy["ranks"] = {index: ranks[index % 2] for index in range(size) if index % 2 in ranks}
     return strategy
 
 
@@ -155,3 +161,11 @@ def test_a_draw_matches_one_process_or_is_refused(size, first):
     accepted, *_ = run(size, lambda: check_draws(seeds))
     print(f"accepted {accepted} of {CHUNK}")
     assert accepted >= CHUNK // 4
+
+
+@pytest.mark.parametrize("first", range(0, DRAWS, 2 * CHUNK))
+def test_a_draw_with_groups_matches_one_process_or_is_refused(first):
+    seeds = range(4 * 10**6 + first, 4 * 10**6 + first + CHUNK // 2)
+    accepted, *_ = run(4, lambda: check_draws(seeds))
+    print(f"accepted {accepted} of {len(seeds)}")
+    assert accepted >= len(seeds) // 4

@@ -1,0 +1,82 @@
+"""For `sharded.group_size`: every group of consecutive ranks divides a buffer at the same cuts."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from torch import Tensor
+
+from distopt.transport.base import Pending, Spans, Transport
+from distopt.transport.group import Group
+
+
+@lru_cache(maxsize=256)
+def _near_even(numel: int, parts: int) -> tuple[int, ...]:
+    return tuple(numel * part // parts for part in range(parts + 1))
+
+
+class Grouped(Transport):
+    """Sums `within` each group, and then each part `across` the ranks that have its position.
+
+    `cuts` are by position in a group, and `factors` by rank. With `relay`, the parts that are gathered are
+    those of the first group.
+    """
+
+    def __init__(self, group: Group, size: int, relay: bool, connect: Callable[[Group], Transport]) -> None:
+        super().__init__(group)
+        index, self.position = divmod(group.rank, size)
+        self.members, self.relay = slice(index * size, (index + 1) * size), relay
+        options = (group.backend, group.timeout_s)
+        self.whole = connect(group)
+        self.within = connect(Group(group.ranks[self.members], self.position, *options))
+        self.across = connect(Group(group.ranks[self.position :: size], index, *options))
+        self.takes_spans = self.within.takes_spans
+        self._ones = [1.0] * self.across.group.size
+
+    def _own(self, flat: Tensor, cuts: Sequence[int]) -> Tensor:
+        return flat[cuts[self.position] : cuts[self.position + 1]]
+
+    def reduce_scatter(
+        self,
+        flat: Tensor,
+        cuts: Sequence[int],
+        factors: Sequence[float],
+        out: Tensor,
+        what: str,
+        spans: Spans = (),
+    ) -> None:
+        # Between the groups, too, the part travels in the type of `flat`.
+        part = out if out.dtype == flat.dtype else self._own(flat, cuts)
+        self.within.reduce_scatter(flat, cuts, factors[self.members], part, what, spans)
+        if len(part):
+            self.across.all_reduce(part, _near_even(len(part), len(self._ones)), self._ones, what)
+        if part is not out:
+            out.copy_(part)
+
+    def all_reduce(
+        self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str, spans: Spans = ()
+    ) -> None:
+        self.reduce_scatter(flat, cuts, factors, self._own(flat, cuts), what, spans)
+        self.within.gather(flat, cuts, what).wait()
+
+    def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
+        """Cuts that have a part for every rank pay no heed to the groups."""
+        if len(cuts) > self.group.size:
+            return self.whole.gather(flat, cuts, what)
+        if self.relay and len(own := self._own(flat, cuts)):
+            self.across.broadcast(own, 0, what).wait()
+        return self.within.gather(flat, cuts, what)
+
+    def broadcast(self, flat: Tensor, source: int, what: str) -> Pending:
+        return self.whole.broadcast(flat, source, what)
+
+    def sum(self, small: Tensor, what: str) -> None:
+        # A back end may add in another order in each group, and the groups would then drift apart.
+        self.whole.sum(small, what)
+
+    def abort(self) -> None:
+        for transport in (self.whole, self.within, self.across):
+            transport.abort()
+
+    def close(self) -> None:
+        for transport in (self.whole, self.within, self.across):
+            transport.close()
