@@ -1,76 +1,202 @@
-"""The ways to train one model that step.py compares. To add one, add a line to `CONTENDERS`."""
+"""The ways to train one model that step.py compares: the floor, the peers and distopt.
 
-from collections.abc import Callable
+Each peer has the fastest of the settings that docs/performance.md lists. A peer's library is imported only
+where it runs.
+"""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 import distopt
-from distopt.demo.model import next_token_loss
 
-# At a higher rate the loss spikes, which would magnify the rounding differences between contenders.
-ADAMW = {"lr": 1e-4, "weight_decay": 0.1}
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.timm_oracle import timm_optimizer
+
+MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
+
+# At higher rates the loss spikes, which would magnify the rounding differences between contenders.
+ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.1}
+LAMB: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1, "eps": 1e-6}
+LARS: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4}
+
+fused_adamw = partial(torch.optim.AdamW, fused=True, **ADAMW)
+
+_INSTALL = {"timm": "pip install --no-deps timm"}
 
 
 @dataclass
 class Trainer:
     model: nn.Module
-    optimizer: torch.optim.Optimizer | None
+    optimizer: Optimizer | None = None
 
-    def step(self, batch: Tensor) -> Tensor:
-        loss = next_token_loss(self.model, batch)
+    def learn(self, loss: Tensor) -> None:
         loss.backward()
         if self.optimizer is not None:
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return loss.detach()
 
-    def finish(self) -> None:
-        """Wait for work that a step left pending, so that it is not timed as the next contender's."""
-        if isinstance(self.optimizer, distopt.DistributedOptimizer):
-            self.optimizer.synchronize()
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    start: Callable[[nn.Module], Trainer]
+    role: Literal["floor", "peer", "distopt"] = "peer"
+    needs: str | None = None
+    """A package that distopt does not depend on."""
+    same_losses: bool = True
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run here, and the remedy."""
+        if self.needs is None or find_spec(self.needs):
+            return None
+        command = _INSTALL.get(self.needs, "pip install -e '.[benchmarks]'")
+        return f"{self.needs} is not installed. Run `{command}`."
 
 
 def floor(model: nn.Module) -> Trainer:
     """Forward and backward alone, with each gradient dropped as it appears."""
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
-    return Trainer(model, None)
+    return Trainer(model)
 
 
-def in_ddp(model: nn.Module, **options: Any) -> nn.Module:
+def _in_ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
     return DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **options})
 
 
-def ddp(model: nn.Module, **options: Any) -> Trainer:
-    return Trainer(in_ddp(model, **options), torch.optim.AdamW(model.parameters(), fused=True, **ADAMW))
+def ddp(model: nn.Module, optimizer: MakeOptimizer = fused_adamw, **options: Any) -> Trainer:
+    return Trainer(_in_ddp(model, **options), optimizer(model.parameters()))
 
 
-def ddp_zero(model: nn.Module, bucket_view: bool = True, **options: Any) -> Trainer:
-    wrapped = in_ddp(model, **options)
+class _UpdatedInBackward(Trainer):
+    def learn(self, loss: Tensor) -> None:
+        loss.backward()
+        self.model.zero_grad()
+
+
+def ddp_hook(model: nn.Module, fused: bool = True, **options: Any) -> Trainer:
+    wrapped = _in_ddp(model, **options)
+    with warnings.catch_warnings(record=True):  # torch's functional optimizers warn of TorchScript.
+        wrapped._register_fused_optim(torch.optim.AdamW, fused=fused, **ADAMW)
+    return _UpdatedInBackward(wrapped)
+
+
+def zero(model: nn.Module, bucket_view: bool = True, **options: Any) -> Trainer:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    wrapped = _in_ddp(model, **options)
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=bucket_view, fused=True, **ADAMW
     )
     return Trainer(wrapped, optimizer)
 
 
-def ours(model: nn.Module, **strategy: Any) -> Trainer:
-    return Trainer(model, distopt.wrap(model, torch.optim.AdamW(model.parameters(), **ADAMW), strategy))
+def fairscale(model: nn.Module, **options: Any) -> Trainer:
+    from fairscale.nn.data_parallel import ShardedDataParallel
+    from fairscale.optim import OSS
+
+    optimizer = OSS(model.parameters(), torch.optim.AdamW, fused=True, **ADAMW)
+    # With a reduce buffer, its losses are not those of the others.
+    options = {
+        "reduce_buffer_size": 0,
+        "auto_refresh_trainable": False,
+        "broadcast_buffers": False,
+        **options,
+    }
+    return Trainer(ShardedDataParallel(model, optimizer, **options), optimizer)
 
 
-FLOOR = "floor"
-BASELINE = "ddp+zero"
-CONTENDERS: dict[str, Callable[[nn.Module], Trainer]] = {
-    FLOOR: floor,
-    "ddp": ddp,
-    BASELINE: ddp_zero,
-    "distopt": ours,
-    "distopt+stage1": partial(ours, sharded={"stage": 1}),
-    "distopt+stage2": partial(ours, sharded={"stage": 2}),
-    "distopt+stage2+overlap": partial(ours, sharded={"stage": 2}, overlap=True),
+class _Engine(Trainer):
+    model: Any
+
+    def learn(self, loss: Tensor) -> None:
+        self.model.backward(loss)
+        self.model.step()
+
+
+def deepspeed(model: nn.Module, **options: Any) -> Trainer:
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    logging.getLogger("DeepSpeed").disabled = True
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor. is deprecated")
+    import deepspeed
+
+    # It would compile this at start-up, and only inference uses it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0,
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 5_000_000, **options},
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=fused_adamw(model.parameters()), config=config)
+    return _Engine(engine)
+
+
+def fsdp2(model: Any, by_block: bool = True, reshard_after_forward: bool = False) -> Trainer:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in [*(model.blocks if by_block else ()), model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward)
+    return Trainer(model, fused_adamw(model.parameters()))
+
+
+def timm_lamb(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
+    return timm_optimizer("lamb").Lamb(parameters, max_grad_norm=1.0, **LAMB, **options)
+
+
+def timm_lars(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
+    return timm_optimizer("lars").Lars(parameters, **LARS, **options)
+
+
+def _wrap(model: nn.Module, optimizer: MakeOptimizer, strategy: Mapping[str, Any]) -> Trainer:
+    return Trainer(model, distopt.wrap(model, optimizer(model.parameters()), strategy))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An update rule as distopt takes it: an optimizer, and the stages that go on top."""
+
+    optimizer: MakeOptimizer
+    stages: Mapping[str, Any]
+
+    def under(self, title: str, strategy: Mapping[str, Any]) -> Contender:
+        start = partial(_wrap, optimizer=self.optimizer, strategy={**self.stages, **strategy})
+        return Contender(f"distopt, {title}", start, "distopt")
+
+
+ADAMW_RULE = Rule(partial(torch.optim.AdamW, **ADAMW), {})
+LAMB_RULE = Rule(partial(torch.optim.AdamW, **LAMB), {"lars": True, "clip": {"max_norm": 1.0}})
+LARS_RULE = Rule(partial(torch.optim.SGD, **LARS), {"lars": {"eps": 1e-8, "lr_in_momentum": False}})
+
+FLOOR = Contender("Floor", floor, "floor", same_losses=False)
+DDP = Contender("DDP + fused AdamW", ddp)
+PEERS = {
+    "ddp": DDP,
+    "ddp-hook": Contender("DDP `_register_fused_optim`", ddp_hook),
+    "zero": Contender("ZeroRedundancyOptimizer", zero),
+    "fairscale": Contender("fairscale", fairscale, needs="fairscale"),
+    "deepspeed": Contender("DeepSpeed ZeRO-2", deepspeed, needs="deepspeed"),
+    "fsdp2": Contender("FSDP2", fsdp2),
 }
+DDP_LAMB = Contender("DDP + timm's Lamb", partial(ddp, optimizer=timm_lamb), needs="timm")
+DDP_LARS = Contender("DDP + timm's Lars", partial(ddp, optimizer=timm_lars), needs="timm")
+DDP_SGD = Contender(
+    "DDP + fused SGD, without LARS",
+    partial(ddp, optimizer=partial(torch.optim.SGD, fused=True, **LARS | {"lr": 1e-3})),
+    same_losses=False,
+)

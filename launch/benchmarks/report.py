@@ -1,0 +1,99 @@
+"""A scenario's outcome as a Markdown table, and those tables in a page."""
+
+import platform
+import re
+import statistics
+from pathlib import Path
+
+import psutil
+import torch
+from measure import Outcome
+from scenarios import ORACLE, Scenario
+
+from distopt import DistoptError
+from distopt.demo import race
+
+Row = dict[str, str]
+
+CONTENDER, TRANSPORT = "Contender", "Transport"
+TIMES_FLOOR, ABOVE_FLOOR = "Times the floor", "Above the floor (MiB)"
+
+
+def table(scenario: Scenario, outcome: Outcome) -> str:
+    figures = {name: result.figures for name, result in outcome.results.items()}
+    peers = [name for name in figures if scenario.contenders[name].role == "peer"]
+    best = race.fastest(figures, peers)
+    cells = {"time": _time, "memory": _memory, "traffic": _traffic}[scenario.measure]
+    rows = [
+        {CONTENDER: scenario.contenders[name].title, TRANSPORT: result.transport or ""}
+        | cells(result.figures, figures, best)
+        for name, result in outcome.results.items()
+    ]
+    rule = "|---|---|" + "--:|" * (len(rows[0]) - 2)
+    return "\n".join([_line(list(rows[0])), rule, *(_line(list(row.values())) for row in rows)])
+
+
+def _line(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _time(own: list[float], figures: dict[str, list[float]], best: str) -> Row:
+    to_best = race.ratio(own, figures[best])
+    return {
+        "Step (ms)": f"{statistics.median(own) * 1e3:.0f}",
+        TIMES_FLOOR: f"{race.ratio(own, figures['floor']).median:.2f}",
+        "Ratio to the best peer": f"{to_best.median:.2f}",
+        "Its quartiles": f"{to_best.low:.2f} to {to_best.high:.2f}",
+    }
+
+
+def _memory(own: list[float], figures: dict[str, list[float]], best: str) -> Row:
+    above, best_above = (peak[0] - figures["floor"][0] for peak in (own, figures[best]))
+    return {
+        "Peak (MiB)": f"{own[0]:.0f}",
+        ABOVE_FLOOR: f"{above:.0f}",
+        "Ratio to the best peer": f"{above / best_above:.2f}" if best_above > 0 else "",
+    }
+
+
+def _traffic(own: list[float], figures: dict[str, list[float]], best: str) -> Row:
+    return {"Sent (MiB)": f"{own[0] / 2**20:.1f}", "Ratio to DDP": f"{own[0] / figures[ORACLE][0]:.2f}"}
+
+
+def conditions(scenario: Scenario, outcome: Outcome) -> str:
+    text = f"{scenario.ranks} ranks"
+    if scenario.measure == "time":
+        text += f"; {scenario.rounds} rounds of {scenario.steps} timed step{'s' * (scenario.steps > 1)}"
+    if outcome.link_gbit:
+        text += f"; the link carried {outcome.link_gbit:.2f} Gbit/s each way"
+    return f"{text}."
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return (
+        f"{psutil.cpu_count()} logical cores ({names[0] if names else platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}; "
+        f"Python {platform.python_version()}, torch {torch.__version__}."
+    )
+
+
+def _block(page: Path, name: str) -> re.Match[str]:
+    start, end = f"<!-- step.py {name} -->\n", "<!-- end -->"
+    if found := re.search(f"{start}(.*?){end}", page.read_text(), re.DOTALL):
+        return found
+    raise DistoptError(f"{page} has no place for {name}. Add the lines {start.strip()} and {end}.")
+
+
+def write(page: Path, name: str, text: str) -> None:
+    """Replace the block of that name, and leave the rest of the page."""
+    block = _block(page, name)
+    page.write_text(f"{block.string[: block.start(1)]}{text}\n\n{block.string[block.end(1) :]}")
+
+
+def read(page: Path, name: str) -> list[Row]:
+    """The rows of the table in the block of that name."""
+    lines = [line for line in _block(page, name)[1].splitlines() if line.startswith("|")]
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return [dict(zip(cells[0], row, strict=True)) for row in cells[2:]]

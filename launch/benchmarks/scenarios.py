@@ -1,0 +1,98 @@
+"""The scenarios of step.py: what is measured, on which work, among whom. To add a row, add a line here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import contenders
+import memory
+import network
+import psutil
+import workloads
+from contenders import ADAMW_RULE, DDP, FLOOR, LAMB_RULE, LARS_RULE, PEERS, Contender, Rule
+from workloads import Workload, gpt
+
+ORACLE = "ddp"
+"""In every scenario, the contender whose losses the others must have."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    workload: Workload
+    contenders: Mapping[str, Contender]
+    rule: Rule = ADAMW_RULE
+    measure: Literal["time", "memory", "traffic"] = "time"
+    two_hosts: bool = False
+    ranks: int = 2
+    rounds: int = 8
+    steps: int = 2
+    needs_gib: int = 0
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run here, and the remedy."""
+        if (free := psutil.virtual_memory().available / 2**30) < self.needs_gib:
+            return f"it needs {self.needs_gib} GiB of memory, and {free:.0f} are free. Use a larger machine."
+        if reason := self.contenders[ORACLE].obstacle():
+            return reason
+        if self.two_hosts or self.measure == "traffic":
+            return network.obstacle()
+        return memory.obstacle() if self.measure == "memory" else None
+
+
+_STRATEGIES: dict[str, tuple[str, dict[str, object]]] = {
+    "plain": ("no strategy", {}),
+    "stage1": ("stage 1", {"sharded": True}),
+    "stage2": ("stage 2", {"sharded": {"stage": 2}}),
+    "overlap": ("sharded, overlap", {"sharded": True, "overlap": True}),
+    "forward": ("sharded, into forward", {"sharded": True, "overlap": {"into": "forward"}}),
+    "stage2-forward": ("stage 2, into forward", {"sharded": {"stage": 2}, "overlap": {"into": "forward"}}),
+}
+
+
+def _ours(*names: str, rule: Rule = ADAMW_RULE) -> dict[str, Contender]:
+    """distopt under those strategies. A name that ends in `-p2p` also fixes the transport."""
+    found = {}
+    for name in names:
+        title, strategy = _STRATEGIES[name.removesuffix("-p2p")]
+        if name.endswith("-p2p"):
+            title, strategy = f"{title}, p2p", strategy | {"transport": "p2p"}
+        found[name] = rule.under(title, strategy)
+    return found
+
+
+_ALL = {"floor": FLOOR, **PEERS}
+_DUEL = {"floor": FLOOR, ORACLE: DDP, **_ours("overlap")}
+
+SCENARIOS = {
+    "one-host": Scenario(gpt(64), _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p")),
+    "two-hosts": Scenario(gpt(192), _ALL | _ours("overlap", "forward"), two_hosts=True, rounds=5),
+    "memory": Scenario(
+        gpt(64),
+        _ALL | _ours("plain", "stage1", "stage2", "overlap", "overlap-p2p"),
+        measure="memory",
+        steps=5,
+    ),
+    "lamb": Scenario(
+        gpt(64),
+        {"floor": FLOOR, ORACLE: contenders.DDP_LAMB} | _ours("stage2", "stage2-forward", rule=LAMB_RULE),
+        LAMB_RULE,
+    ),
+    "cnn": Scenario(
+        workloads.CNN,
+        {"floor": FLOOR, ORACLE: contenders.DDP_LARS, "ddp-sgd": contenders.DDP_SGD}
+        | _ours("stage2", "overlap", rule=LARS_RULE),
+        LARS_RULE,
+    ),
+    "tiny-tensors": Scenario(
+        workloads.TINY_TENSORS, {"floor": FLOOR, ORACLE: DDP} | _ours("plain", "overlap")
+    ),
+    "large-gpt": Scenario(workloads.LARGE_GPT, _DUEL, rounds=3, steps=1, needs_gib=19),
+    "256-tokens": Scenario(gpt(256), _DUEL, rounds=5, steps=1),
+    "1024-tokens": Scenario(gpt(1024), _DUEL, rounds=3, steps=1),
+    "traffic": Scenario(
+        gpt(64),
+        PEERS | _ours("plain-p2p", "stage1-p2p", "stage2-p2p", "overlap-p2p"),
+        measure="traffic",
+        steps=1,
+    ),
+}
