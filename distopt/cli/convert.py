@@ -1,0 +1,36 @@
+"""`distopt convert`: a strategy from another library's config."""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from distopt.cli.explain import chain_for
+
+
+@click.command()
+@click.argument("file", type=click.Path())
+@click.option(
+    "--world-size",
+    type=click.IntRange(1, 2**20),
+    help="Number of ranks. Needed if the config gives batch sizes in place of accumulation steps.",
+)
+def convert(file: str, world_size: int | None) -> None:
+    """Turn a DeepSpeed or Paddle config into a strategy.
+
+    FILE is a DeepSpeed config, or the fields of a Paddle fleet strategy, as JSON or YAML. The strategy is
+    printed. Its comments list every setting that was not carried over, and what was assumed.
+    """
+    from distopt import convert as converter
+    from distopt.strategy import Place, Strategy, resolve
+
+    text = converter.convert(file, world_size)
+    # Check what is printed, and not what was meant.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "converted.yaml")
+        path.write_text(text, encoding="utf-8")
+        strategy = Strategy(path)
+    sharded = resolve(strategy, [Place(0, 0, 0)], 1).settings[0].sharded
+    size = world_size or getattr(sharded, "group_size", None) or 2
+    chain_for(strategy, size, size)
+    click.echo(text, nl=False)

@@ -1,0 +1,37 @@
+"""From another library's config to the text of a strategy file. Nothing here imports torch."""
+
+import os
+
+from distopt.convert import deepspeed, paddle
+from distopt.convert.draft import Draft
+from distopt.convert.text import render
+from distopt.errors import StrategyError
+from distopt.strategy.reader import read
+
+__all__ = ["convert"]
+
+
+def convert(path: str | os.PathLike[str], world_size: int | None = None) -> str:
+    """The strategy, with comments that account for every setting of the config at `path`."""
+    root = read(path)
+    keys = root.value if isinstance(root.value, dict) else {}
+    signs = {
+        library: found
+        for library in (deepspeed, paddle)
+        if (found := [key for key, node in keys.items() if library.recognises(key, node.value)])
+    }
+    if not signs:
+        raise StrategyError(
+            f"{root.where}: this is neither a DeepSpeed config nor a Paddle fleet strategy. Give a file "
+            "with keys such as zero_optimization or sharding_configs at its top level."
+        )
+    if len(signs) > 1:
+        raise StrategyError(
+            f"{root.where}: {signs[deepspeed][0]} is DeepSpeed's key, and {signs[paddle][0]} is Paddle's. "
+            "Keep the keys of one library."
+        )
+    (library,) = signs
+    draft = Draft(root, world_size)
+    library.translate(draft)
+    draft.finish(library.REMARKS)
+    return render(draft, f"Converted from the {library.NAME}", os.path.basename(path))

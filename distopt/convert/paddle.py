@@ -1,0 +1,230 @@
+"""The fields of Paddle's `fleet.DistributedStrategy`, as version 3.3 has them: `flag` and `flag_configs`."""
+
+import glob
+from typing import Any
+
+from distopt.convert.draft import Draft, Kind, as_count
+from distopt.strategy.values import as_list, as_number, as_switch, as_whole, as_word, show
+
+NAME = "Paddle fleet strategy"
+
+_CARRIED = ("lars", "lamb", "gradient_merge", "sharding", "localsgd", "amp")
+_OTHERS = ("recompute", "pipeline", "tensor_parallel", "dgc", "adaptive_localsgd", "a_sync", "qat")
+_SIGNS = ("fp16_allreduce", "fuse_grad_size_in_MB", "fuse_all_reduce_ops", "find_unused_parameters")
+_WHOLE_MODEL = "Every rank holds and runs the whole model."
+
+REMARKS = {
+    (Kind.SCRIPT, "Use torch.utils.checkpoint in the model."): "recompute recompute_configs",
+    (Kind.SCRIPT, "Use torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."): "sync_batch_norm",
+    (Kind.LOST, _WHOLE_MODEL): "pipeline pipeline_configs tensor_parallel tensor_parallel_configs",
+    (Kind.LOST, "distopt has no parameter server: its ranks train in step."): "a_sync a_sync_configs",
+    (Kind.LOST, "`local_sgd` averages at a fixed interval."): "adaptive_localsgd adaptive_localsgd_configs",
+    (Kind.LOST, "For compressed gradients, pass a DDP and a comm_hook to wrap()."): "dgc dgc_configs",
+    (Kind.LOST, "torch.autocast has lists of its own."): "amp_configs.custom_* amp_configs.use_fp16_guard",
+    (Kind.LOST, "distopt does not offload."): "sharding_configs.optimize_offload",
+    (Kind.NEEDLESS, "This follows from the number of ranks."): (
+        "sharding_configs.dp_degree sharding_configs.hybrid_dp hybrid_configs.dp_degree"
+    ),
+    (Kind.NEEDLESS, "distopt allows this without being told."): "find_unused_parameters",
+    (Kind.NEEDLESS, "This tunes how Paddle computes or moves tensors, which torch and distopt decide."): (
+        "fuse_* last_comm_group_size_MB nccl_comm_num sync_nccl_allreduce *hierarchical_allreduce* "
+        "calc_comm_same_stream cudnn_* conv_workspace_size_limit without_graph_optimization build_strategy "
+        "execution_strategy sharding_configs.*segment_* sharding_configs.use_calc_stream"
+    ),
+}
+
+
+def recognises(key: str, value: Any) -> bool:
+    # DeepSpeed has `amp` and `pipeline` too, but as mappings.
+    flag = key in (*_CARRIED, *_OTHERS) and not isinstance(value, dict)
+    return flag or key in _SIGNS or key.endswith("_configs")
+
+
+def translate(draft: Draft) -> None:
+    on = {flag for flag in (*_CARRIED, *_OTHERS) if draft.get(flag, as_switch, False)}
+    for flag in (*_CARRIED, *_OTHERS):
+        if flag not in on:
+            draft.note_off(flag)
+            draft.note_if_given(Kind.NEEDLESS, f"{flag}_configs", "Its flag is not true, so it is not used.")
+    if "sharding" in on:
+        _sharding(draft)
+    _hybrid(draft)
+    steps = {"lars": _lars, "lamb": _lamb, "gradient_merge": _merge, "localsgd": _local_sgd, "amp": _amp}
+    for flag, step in steps.items():
+        if flag in on:
+            step(draft)
+    _reduction(draft)
+
+
+def _give_way(draft: Draft, flag: str, why: str) -> None:
+    for key in (flag, f"{flag}_configs"):
+        draft.note_if_given(Kind.LOST, key, why)
+
+
+def _lars(draft: Draft) -> None:
+    draft.note(Kind.SCRIPT, "lars", "Paddle applies it over Momentum: pass torch.optim.SGD to wrap().")
+    draft.copy("lars.coeff", "lars_configs.lars_coeff", as_number, 0.001)
+    draft.copy("lars.weight_decay", "lars_configs.lars_weight_decay", as_number, 0.0005)
+    draft.copy("lars.eps", "lars_configs.epsilon", as_number, 0.0)
+    _exclusions(draft, "lars", "*{}*")
+
+
+def _lamb(draft: Draft) -> None:
+    if draft.has("lars"):
+        why = "Paddle picks `lars` or `lamb` by the optimizer. For Adam, set lars to false and convert again."
+        return _give_way(draft, "lamb", why)
+    draft.note(Kind.SCRIPT, "lamb", "`lars` over Adam is LAMB: pass torch.optim.Adam to wrap().")
+    draft.copy("lars.weight_decay", "lamb_configs.lamb_weight_decay", as_number, 0.01)
+    _exclusions(draft, "lamb", "*{}")
+
+
+def _exclusions(draft: Draft, flag: str, form: str) -> None:
+    draft.carry("lars.always_adapt", False, flag)
+    key = f"{flag}_configs.exclude_from_weight_decay"
+    names: list[str] = draft.get(key, _as_names, [])
+    if names:
+        draft.carry("lars.exclude", [form.format(glob.escape(name)) for name in names], key)
+        draft.note(
+            Kind.ASSUMED,
+            key,
+            f"These match {'anywhere in' if form.endswith('*') else 'the end of'} a name, as in Paddle. But "
+            "torch names parameters otherwise (norm.bias for layer_norm_0.b_0), and wrap() refuses a pattern "
+            "that matches nothing. {ndim: 1} selects all biases and norms.",
+        )
+
+
+def _as_names(value: Any) -> list[str]:
+    if not all(isinstance(name, str) for name in as_list(value)):
+        raise ValueError(f"{show(value)} is not a list of names. Put each name in quotes.")
+    return list(as_list(value))
+
+
+def _sharding(draft: Draft) -> None:
+    _model_parallel(draft, "sharding_configs", ("mp", "pp"))
+    key = "sharding_configs.gradient_merge_acc_step"
+    if (steps := draft.get(key, as_count, 1)) > 1:
+        draft.carry("accumulate.steps", steps, key)
+    else:
+        draft.note_off(key)
+    key, stage_key = "sharding_configs.sharding_degree", "sharding_configs.stage"
+    degree, stage = draft.get(key, as_count, None), draft.get(stage_key, as_whole, 1)
+    if not 1 <= stage <= 3:
+        raise draft.error(stage_key, f"{stage} is not a stage. Use 1, 2 or 3.")
+    if degree == 1:
+        for given in ("sharding", key, stage_key):
+            draft.note_if_given(Kind.NEEDLESS, given, "A group of one rank shards nothing.")
+        return
+    draft.shard(stage, stage_key, "sharding")
+    if degree is None:
+        draft.note(
+            Kind.ASSUMED,
+            key,
+            "Paddle then shards within groups of 8 ranks. To shard over all ranks, leave out `group_size`.",
+        )
+    draft.shard_within(degree or 8, key)
+
+
+def _hybrid(draft: Draft) -> None:
+    """What Paddle's dynamic graphs go by. It has no flag."""
+    _model_parallel(draft, "hybrid_configs", ("mp", "pp", "sep", "cp", "ep"))
+    key = "hybrid_configs.sharding_degree"
+    degree = draft.get(key, as_whole, 1)
+    if degree <= 1:
+        draft.note_off(key)
+    elif draft.has("sharded"):
+        draft.note(Kind.LOST, key, "`sharded` follows sharding_configs. Set sharding to false to use this.")
+    else:
+        draft.shard(1, key)
+        draft.shard_within(degree, key)
+
+
+def _model_parallel(draft: Draft, block: str, kinds: tuple[str, ...]) -> None:
+    for key in (f"{block}.{kind}_degree" for kind in kinds):
+        if draft.get(key, as_whole, 1) > 1:
+            draft.note(Kind.LOST, key, _WHOLE_MODEL)
+        else:
+            draft.note_off(key)
+
+
+def _merge(draft: Draft) -> None:
+    if draft.has("accumulate"):
+        why = "`accumulate` follows sharding_configs.gradient_merge_acc_step."
+        return _give_way(draft, "gradient_merge", why)
+    key, mean = "gradient_merge_configs.k_steps", "gradient_merge_configs.avg"
+    steps = draft.get(key, as_count, 1)
+    if steps == 1:
+        for given in ("gradient_merge", key, mean):
+            draft.note_if_given(Kind.NEEDLESS, given, "There is one micro-batch to an update.")
+        return
+    draft.carry("accumulate.steps", steps, key, "gradient_merge")
+    if draft.get(mean, as_switch, True):
+        draft.note_if_given(Kind.NEEDLESS, mean, "distopt averages the micro-batches.")
+    else:
+        draft.note(Kind.SCRIPT, mean, f"distopt averages. For their sum, multiply each loss by {steps}.")
+
+
+def _local_sgd(draft: Draft) -> None:
+    if draft.has("sharded"):
+        why = "`local_sgd` needs a whole state on each rank, so it does not combine with `sharded`."
+        return _give_way(draft, "localsgd", why)
+    draft.copy("local_sgd.steps", "localsgd_configs.k_steps", as_count, 1)
+    draft.copy("local_sgd.begin_step", "localsgd_configs.begin_step", as_whole, 1)
+    draft.note(
+        Kind.ASSUMED,
+        "localsgd",
+        "The optimizer is SGD or Momentum: with any other, Paddle ignores this flag. Up to begin_step, "
+        "Paddle averages the weights and distopt the gradients, so only there do the ranks' momenta differ.",
+    )
+
+
+def _amp(draft: Draft) -> None:
+    pure = [name for name in ("fp16", "bf16") if draft.get(f"amp_configs.use_pure_{name}", as_switch, False)]
+    if not pure:
+        cast = "Run the forward pass under torch.autocast with float16."
+    else:
+        draft.carry("precision.master_weights", True, f"amp_configs.use_pure_{pure[0]}")
+        method = "half" if pure[0] == "fp16" else "bfloat16"
+        cast = f"Cast the model and its inputs with .{method}(), the model before wrap()."
+    scaled = pure != ["bf16"]
+    draft.note(Kind.SCRIPT, "amp", f"{cast} Call optimizer.backward(loss)." if scaled else cast)
+    start, dynamic = "amp_configs.init_loss_scaling", "amp_configs.use_dynamic_loss_scaling"
+    waits = "amp_configs.decr_every_n_nan_or_inf"
+    changes = {
+        "growth_interval": ("amp_configs.incr_every_n_steps", as_count, 1000),
+        "growth_factor": ("amp_configs.incr_ratio", as_number, 2.0),
+        "backoff_factor": ("amp_configs.decr_ratio", as_number, 0.8),
+    }
+    unused = [waits, *(key for key, _, _ in changes.values())]
+    if not scaled:
+        for key in (start, dynamic, *unused):
+            draft.note_if_given(Kind.NEEDLESS, key, "bf16 needs no loss scale.")
+        return
+    draft.copy("precision.loss_scale.init", start, as_number, 32768.0)
+    if not draft.copy("precision.loss_scale.dynamic", dynamic, as_switch, True):
+        for key in unused:
+            draft.note_if_given(Kind.NEEDLESS, key, "The loss scale is fixed.")
+        return
+    for target, (key, parse, default) in changes.items():
+        draft.copy(f"precision.loss_scale.{target}", key, parse, default)
+    draft.note(
+        Kind.NEEDLESS if draft.get(waits, as_whole, 2) == 1 else Kind.LOST,
+        waits,
+        "distopt lowers the scale at every overflow. Paddle waits for this many in a row, 2 by default.",
+    )
+
+
+def _reduction(draft: Draft) -> None:
+    if draft.get("fp16_allreduce", as_switch, False):
+        draft.carry("precision.reduce_dtype", "fp16", "fp16_allreduce")
+    key = "fuse_grad_size_in_MB"
+    if (size := draft.get(key, as_number, None)) is not None:
+        draft.carry("bucket_mb", size, key)
+    else:
+        draft.note(
+            Kind.ASSUMED, key, "distopt chooses the size of the buckets. For Paddle's, set bucket_mb: 32."
+        )
+    key = "gradient_scale_configs.scale_strategy"
+    if draft.get(key, as_word, "avg") == "avg":
+        draft.note_if_given(Kind.NEEDLESS, key, "distopt averages the ranks' gradients.")
+    else:
+        draft.note(Kind.SCRIPT, key, "distopt averages. For a sum, multiply the loss by the number of ranks.")
