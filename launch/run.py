@@ -19,6 +19,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLDEST_PYTHON = (3, 10)
 TORCH = "torch==2.13.0"
+BUILD_INPUTS = ("pyproject.toml", "setup.py", "distopt/kernels/csrc/*")
 
 # The arguments of each `pip install` that a command needs.
 INSTALLS = {
@@ -44,8 +45,9 @@ def create_environment() -> None:
 
 
 def set_up(command: str) -> None:
-    """Install what `command` needs, unless that was done for this place and these requirements."""
-    wanted = repr((ROOT, INSTALLS[command])).encode() + (ROOT / "pyproject.toml").read_bytes()
+    """Install what `command` needs, unless that was done for this place, requirements and C code."""
+    files = sorted(path for pattern in BUILD_INPUTS for path in ROOT.glob(pattern))
+    wanted = repr((ROOT, INSTALLS[command])).encode() + b"".join(path.read_bytes() for path in files)
     digest = hashlib.sha256(wanted).hexdigest()
     stamp = VENV / f"ready-for-{command}"
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == digest:

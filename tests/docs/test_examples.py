@@ -3,7 +3,6 @@
 import inspect
 from functools import partial
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp

@@ -35,9 +35,11 @@ def test_a_second_run_installs_nothing_and_passes_its_arguments_on(calls):
     assert calls == ["pytest --numprocesses=2 -k lars"]
 
 
-def test_changed_requirements_are_installed(calls, tmp_path):
+@pytest.mark.parametrize("changed", ["pyproject.toml", "distopt/kernels/csrc/job.c"])
+def test_changed_requirements_or_c_code_are_installed(calls, changed, tmp_path):
     run.main("demo")
-    (tmp_path / "pyproject.toml").write_text("two")
+    (tmp_path / changed).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / changed).write_text("two")
     run.main("demo", "--steps=5")
     assert len(installs(calls)) == 2
     assert calls[-1] == "distopt demo --steps=5"
