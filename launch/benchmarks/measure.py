@@ -78,11 +78,11 @@ class Run:
 def measure(scenario: Scenario) -> Outcome:
     if scenario.measure == "memory":
         names = scenario.contenders
-        return Outcome({name: run_on_ranks(scenario.ranks, _peak, scenario, name)[0] for name in names})
-    return run_on_ranks(scenario.ranks, _time if scenario.measure == "time" else _traffic, scenario)[0]
+        return Outcome({name: run_on_ranks(scenario.ranks, peak_memory, scenario, name)[0] for name in names})
+    return run_on_ranks(scenario.ranks, time_in_turns if scenario.measure == "time" else traffic, scenario)[0]
 
 
-def _time(scenario: Scenario) -> Outcome:
+def time_in_turns(scenario: Scenario) -> Outcome:
     link_gbit = None
     if scenario.two_hosts:
         network.become_two_hosts()
@@ -98,7 +98,7 @@ def _time(scenario: Scenario) -> Outcome:
     return Outcome({name: run.result(seconds[name]) for name, run in runs.items()}, link_gbit)
 
 
-def _peak(scenario: Scenario, name: str) -> Result:
+def peak_memory(scenario: Scenario, name: str) -> Result:
     contender = scenario.contenders[name]
     # A rehearsal, so that what the contender imports, however late, is not counted against it.
     Run(contender, scenario.workload.shrunk()).train(race.WARM_UP_STEPS)
@@ -111,7 +111,7 @@ def _peak(scenario: Scenario, name: str) -> Result:
     return run.result([statistics.mean(network.gather(peak.mib))])
 
 
-def _traffic(scenario: Scenario) -> Outcome:
+def traffic(scenario: Scenario) -> Outcome:
     network.share_private_loopback()
     outcome = Outcome()
     for name, contender in scenario.contenders.items():

@@ -1,36 +1,188 @@
-"""The benchmark runs, and notices a contender that trains something else. Its figures are not tested."""
+"""The benchmark runs, measures what it says, and notices a contender that trains something else."""
 
+import mmap
+import os
+import re
+import shutil
+import sys
+import time
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
-import torch
+import torch.distributed as dist
 
+from distopt import DistoptError
+from distopt.demo import race
+from tests import ranks
 from tests.launch.commands import ROOT, python
+from tests.ranks import on_ranks, rank
 
-# The peer, ZeroRedundancyOptimizer, scripts its optimizers on import.
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+FOLDER = ROOT / "launch/benchmarks"
+QUICK = ["--miniature", "--rounds=2", "--steps=1"]
+MIB = 2**20
 
-SMALL = ["launch/benchmarks/step.py", "--layers=1", "--rounds=2", "--steps=1"]
+
+def load(name):
+    """Also on the ranks, which lack the folder on their path."""
+    if str(FOLDER) not in sys.path:
+        sys.path.append(str(FOLDER))
+    return import_module(name)
+
+
+def quick(name, *arguments):
+    step = load("step")
+    return step.adjusted(step.SCENARIOS[name], step.parse([*QUICK, *arguments]))
+
+
+def cells(output, title):
+    return re.search(rf"^\| {re.escape(title)} \| (.*) \|$", output, re.MULTILINE)[1].split(" | ")
+
+
+NO_NAMESPACES, NO_PSS = load("network").obstacle(), load("memory").obstacle()
+
+
+def test_all_peers_race_and_only_a_wrong_update_fails_the_run():
+    name, wrong = "one-host" if NO_NAMESPACES else "two-hosts", "{clip: {max_norm: 1e-9}}"
+    output = python(FOLDER / "step.py", name, *QUICK, f"--strategy={wrong}", expect=1)
+    for contender in quick(name).contenders.values():
+        assert contender.obstacle() or cells(output, contender.title)
+    assert NO_NAMESPACES or cells(output, "distopt, sharded, into forward")[0] == "p2p"
+    assert re.search(rf"differ from those of ddp: {re.escape(wrong)} by [\d.e-]+\. Disregard", output), output
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["lamb", "cnn", "tiny-tensors"])
+def test_the_other_rules_and_models_agree_with_their_peers(name):
+    measure, scenario = load("measure"), quick(name)
+    assert "agree" in measure.check_losses(scenario, measure.time_in_turns(scenario))
+
+
+@pytest.mark.skipif(bool(NO_NAMESPACES), reason=str(NO_NAMESPACES))
+def test_stage_1_sends_half_as_much_again_as_ddp():
+    def table():
+        scenario = quick("traffic", "--only=stage1-p2p")
+        return load("report").table(scenario, load("measure").traffic(scenario))
+
+    pool = ranks.Pool(2)  # Its ranks leave the machine's network, so no other test may have them.
+    try:
+        status, output = pool.run(table)[0]
+    finally:
+        pool.close()
+    assert status == "ok", output
+    assert float(cells(output, "distopt, stage 1, p2p")[-1]) == pytest.approx(1.5, abs=0.1)
+
+
+@pytest.mark.skipif(bool(NO_PSS), reason=str(NO_PSS))
+@on_ranks(2)
+def test_the_peak_sees_freed_memory_and_counts_shared_pages_once():
+    def filled(descriptor, mib):
+        pages = mmap.mmap(descriptor, mib * MIB, mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED)
+        for offset in range(0, len(pages), mmap.PAGESIZE):
+            pages[offset] = 1
+        return pages
+
+    with open(os.memfd_create("shared"), "r+b") as own:
+        own.truncate(64 * MIB)
+        path = load("network").gather(f"/proc/{os.getpid()}/fd/{own.fileno()}")[0]
+        peak = load("memory").Peak()
+        with open(path, "r+b") as file, filled(file.fileno(), 64):
+            filled(-1, 48).close()
+            dist.barrier()
+            peak.update()
+            dist.barrier()
+    assert peak.mib == pytest.approx(64 / 2 + 48, abs=8)
+
+
+@pytest.mark.skipif(bool(NO_PSS), reason=str(NO_PSS))
+@on_ranks(2)
+def test_memory_is_measured_while_training():
+    result = load("measure").peak_memory(quick("memory"), "overlap")
+    assert result.figures[0] > 0 and len(result.losses) == 2 and result.transport
+
+
+@on_ranks(2)
+def test_a_turn_times_the_slowest_rank_and_not_its_pending_work():
+    class Runner:
+        now, steps = 0.0, 0
+
+        def step(self):
+            self.now += 1 + rank()
+            self.steps += 1
+
+        def finish(self):
+            self.now += 100
+
+    runner = Runner()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: runner.now)
+        assert race.take_turns({"a": runner}, rounds=3, steps=4) == {"a": [2, 2, 2]}
+    assert runner.steps == race.WARM_UP_STEPS + 3 * 5
 
 
 @pytest.fixture
-def step(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "launch/benchmarks")
-    return import_module("step")
+def step(monkeypatch, tmp_path):
+    """The command on a copy of its page, with made-up figures."""
+    step, measure = load("step"), load("measure")
+    given = {"floor": [0.1, 0.2], "zero": [0.15, 0.4], "overlap": [0.12, 0.24]}
+
+    def outcome(scenario):
+        return measure.Outcome(
+            {name: measure.Result(given.get(name, [0.3, 0.6]), [[3.0, 2.0]]) for name in scenario.contenders}
+        )
+
+    monkeypatch.setattr(step, "measure", outcome)
+    monkeypatch.setattr(step, "PAGE", tmp_path / "performance.md")
+    shutil.copy(ROOT / "docs/performance.md", step.PAGE)
+    return step
 
 
-def test_all_contenders_take_turns_and_agree(step):
-    output = python(*SMALL, "--measure=time")
-    assert all(f"\n| {name} | " in output for name in step.CONTENDERS)
-    assert "The losses agree" in output
+def test_write_replaces_one_table_and_draws_the_chart(step):
+    report = load("report")
+    others = {name: report.read(step.PAGE, name) for name in step.SCENARIOS if name != "one-host"}
+    step.main(["one-host", "--write"])
+    (ours,) = (row for row in report.read(step.PAGE, "one-host") if row["Contender"].endswith("overlap"))
+    assert list(ours.values())[2:] == ["180", "1.20", "0.70", "0.65 to 0.75"]
+    assert others == {name: report.read(step.PAGE, name) for name in others}
+    assert ">1.20</text>" in step.PAGE.with_suffix(".svg").read_text()
 
 
-def test_memory_is_reported():
-    assert "\n| ddp+zero | " in python(*SMALL, "--measure=memory", "floor")
+def test_a_missing_peer_is_skipped_with_the_remedy(step, monkeypatch, capsys):
+    peers = step.SCENARIOS["one-host"].contenders
+    monkeypatch.setitem(peers, "deepspeed", replace(peers["deepspeed"], needs="not_installed"))
+    step.main(["one-host"])
+    output = capsys.readouterr().out
+    assert "Skipped DeepSpeed ZeRO-2: not_installed is not installed. Run `pip install" in output
+    assert "| DeepSpeed" not in output
 
 
-@pytest.mark.parametrize("loss", [2.01, float("nan")])
-def test_a_different_loss_voids_the_timings(step, loss):
-    losses = {step.BASELINE: torch.tensor([[3.0, 2.0]]), "other": torch.tensor([[3.0, loss]])}
-    with pytest.raises(SystemExit, match="other by"):
-        step.check_losses(losses)
+def test_two_hosts_without_iproute2(step, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit, match="No result for: two-hosts"):
+        step.main(["two-hosts"])
+    assert re.search("Install iproute2|only on Linux", capsys.readouterr().out)
+
+
+def test_a_nan_loss_does_not_agree():
+    measure = load("measure")
+    losses = {"ddp": 2.0, "zero": float("nan")}
+    outcome = measure.Outcome({name: measure.Result([1], [[3.0, loss]]) for name, loss in losses.items()})
+    with pytest.raises(DistoptError, match="zero by nan"):
+        measure.check_losses(quick("one-host"), outcome)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["one-hots"], "Choose from: one-host"),
+        (["lamb", "--only=zero"], "unknown contender zero"),
+        (["--strategy={shardde: true}"], "Did you mean 'sharded'"),
+        (["--strategy=missing.yaml"], "missing.yaml is no file"),
+        (["--write", "--only=ddp"], "whole scenarios"),
+        (["--rounds=0"], "at least 1"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        load("step").parse(arguments)
+    assert message in capsys.readouterr().err
