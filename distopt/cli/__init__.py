@@ -4,7 +4,9 @@ from typing import Any
 
 import click
 
+from distopt.cli.bench import bench
 from distopt.cli.checkpoint import checkpoint
+from distopt.cli.convert import convert
 from distopt.cli.demo import demo
 from distopt.cli.doctor import doctor
 from distopt.cli.explain import explain
@@ -22,7 +24,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[checkpoint, demo, doctor, explain, schema],
+    commands=[bench, checkpoint, convert, demo, doctor, explain, schema],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="distopt")

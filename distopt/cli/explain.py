@@ -1,8 +1,13 @@
 """`distopt explain`: a dry run of a strategy."""
 
-from typing import TYPE_CHECKING
+import contextlib
+import json
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from distopt.cli.user_code import FUNCTION, Function, optimizer_option
 
 if TYPE_CHECKING:
     from distopt.meta import Chain
@@ -18,16 +23,54 @@ def chain_for(strategy: "Strategy", world_size: int, nproc_per_node: int) -> "Ch
     return Chain(resolve(strategy, places, world_size))
 
 
+def _report(chain: "Chain") -> dict[str, Any]:
+    from distopt.strategy.layers import as_written
+
+    groups: dict[int, dict[str, Any]] = {}
+    for rank, settings in enumerate(chain.job.settings):
+        if id(settings) not in groups:
+            groups[id(settings)] = {"ranks": [], "strategy": as_written(settings)}
+        groups[id(settings)]["ranks"].append(rank)
+    return {"settings": list(groups.values()), "warnings": chain.job.warnings}
+
+
 @click.command()
 @click.argument("strategy", type=click.Path())
 @click.option("--world-size", type=click.IntRange(1, 2**20), required=True, help="Number of ranks.")
 @click.option("--nproc-per-node", type=click.IntRange(1), help="Ranks on each node.  [default: all of them]")
-def explain(strategy: str, world_size: int, nproc_per_node: int | None) -> None:
+@click.option("--model", type=FUNCTION, help="A function that builds the model. Adds memory and traffic.")
+@optimizer_option
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: cuda if this machine has it]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def explain(
+    strategy: str,
+    world_size: int,
+    nproc_per_node: int | None,
+    model: Function | None,
+    optimizer: Function | None,
+    device: str | None,
+    as_json: bool,
+) -> None:
     """Show what each rank would run under a strategy file.
 
-    No process is started, so this works for any world size. It exits with an error if the strategy
-    would be refused.
+    No process is started, and the model is built without memory for its weights, so this works for any
+    world size and any model. It exits with an error if the strategy would be refused.
     """
     from distopt.strategy import Strategy
 
-    click.echo(chain_for(Strategy(strategy), world_size, nproc_per_node or world_size))
+    if model is None and (optimizer or device):
+        raise click.UsageError("--optimizer and --device describe a model's run. Give --model too.")
+    # The user's code may print, and may register stages that the strategy uses.
+    with contextlib.redirect_stdout(sys.stderr):
+        for function in filter(None, (model, optimizer)):
+            function.load()
+        chain = chain_for(Strategy(strategy), world_size, nproc_per_node or world_size)
+        run = None
+        if model is not None:
+            from distopt.cli.dry_run import dry_run
+
+            run = dry_run(chain.job.resolution, model, optimizer, device)
+    if as_json:
+        click.echo(json.dumps(_report(chain) | {"model": run and run.figures()}))
+    else:
+        click.echo(run or chain)

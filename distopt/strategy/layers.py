@@ -7,7 +7,8 @@ from pydantic import ValidationError
 
 from distopt.errors import StrategyError
 from distopt.strategy.problems import Problem, from_pydantic, unknown_key
-from distopt.strategy.schema import BLOCKS, GENERAL_KEYS, Settings
+from distopt.strategy.schema import BLOCKS, GENERAL_KEYS, Block, Settings
+from distopt.strategy.selectors import ParameterSelector
 from distopt.strategy.tree import Node
 from distopt.strategy.values import SWITCHES, as_switch, as_word, show
 
@@ -112,3 +113,18 @@ def _not_a_block(key: str, value: Any) -> str:
         main = next((name for name, field in fields.items() if field.is_required()), next(iter(fields)))
         remedy += f", as in {key}: {{{main}: ...}}"
     return f"{show(value)} is not a block. {remedy}."
+
+
+def as_written(settings: Settings) -> dict[str, Any]:
+    """A strategy that comes to these settings, with every default filled in."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, ParameterSelector):
+            return value.pattern or {"ndim": value.ndim}
+        if isinstance(value, Block):
+            return {key: plain(item) for key, item in value if item is not None}
+        return [plain(item) for item in value] if isinstance(value, tuple) else value
+
+    written = plain(settings)
+    custom = written.pop("custom")
+    return dict.fromkeys(BLOCKS, False) | written | custom

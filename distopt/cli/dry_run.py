@@ -1,0 +1,97 @@
+"""The plan that `wrap` would make for a model, with no memory for its weights and no other process."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from distopt import kernels
+from distopt.cli.user_code import Function, build_model, build_optimizer
+from distopt.plan import Plan
+from distopt.plan.plan import _show as show_bytes
+from distopt.runtime.startup import Machine
+from distopt.runtime.wrap import assemble
+from distopt.strategy import Resolution
+
+_ON_META = "It runs on the meta device, so it cannot load weights, read a tensor's values or move the model."
+
+
+@dataclass(frozen=True)
+class DryRun:
+    plan: Plan
+    device: str
+    nodes: int
+    optimizer: str
+    optimizer_source: str
+    weight_bytes: int
+    dtypes: list[str]
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "device": self.device,
+            "optimizer": self.optimizer,
+            "transport": self.plan._setting.transport.split()[0],
+            "weight_bytes": self.weight_bytes,
+            "state_bytes": self.plan.state_bytes,
+            "unsharded_state_bytes": self.plan.unsharded_state_bytes,
+            "sent_bytes": self.plan.sent_bytes,
+        }
+
+    def __str__(self) -> str:
+        nodes = "one node" if self.nodes == 1 else f"{self.nodes} identical nodes"
+        return (
+            f"{self.plan}\n\n"
+            f"Each rank also holds all the weights: {show_bytes(self.weight_bytes)}. "
+            "Gradients and activations come on top.\n"
+            "This assumes:\n"
+            f"  weights in {' and '.join(self.dtypes)}, as --model builds them, and no DDP\n"
+            f"  {self.optimizer}, {self.optimizer_source}\n"
+            f"  {self.device} (--device) on {nodes} (--nproc-per-node), with the kernels installed here"
+        )
+
+
+def dry_run(
+    resolution: Resolution, factory: Function, optimizer: Function | None, device_type: str | None
+) -> DryRun:
+    """Raises `StrategyError` wherever `wrap` would."""
+    device = torch.device(device_type or ("cuda" if torch.cuda.is_available() else "cpu"))
+    model = _on_meta(factory)
+    given = build_optimizer(optimizer, model, resolution.settings[0])
+    backend = dist.Backend.default_device_backend_map[device.type]
+    inventory, assembly = assemble(
+        model, given, resolution, _machines(resolution, device), 0, backend, device, dry=True
+    )
+    source = "from the strategy" if given is None else "since neither --optimizer nor the strategy names one"
+    return DryRun(
+        plan=assembly.plan(inventory),
+        device=device.type,
+        nodes=resolution.places[-1].node + 1,
+        optimizer=" + ".join(type(one).__name__ for one in inventory.optimizers),
+        optimizer_source="from --optimizer" if optimizer else source,
+        weight_bytes=sum(param.nbytes for param in model.parameters()),
+        dtypes=sorted({str(param.dtype).removeprefix("torch.") for param in model.parameters()}),
+    )
+
+
+def _on_meta(factory: Function) -> nn.Module:
+    factory.load()  # What its module creates on import is no part of the model, and keeps its values.
+    with torch.device("meta"):
+        model = build_model(factory, _ON_META)
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise factory.error(f"{name} has no shape yet. Run the model once before returning it.")
+        # `torch.Tensor(n)` and an explicit device ignore the default one. Swapping keeps weights tied.
+        if not param.is_meta:
+            torch.utils.swap_tensors(param, nn.Parameter(param.detach().to("meta"), param.requires_grad))
+    return model
+
+
+def _machines(resolution: Resolution, device: torch.device) -> list[Machine]:
+    here = Machine.here(torch.device("cpu"))
+    usable = {dtype: kernels.available(device, getattr(torch, dtype)) for dtype in here.kernels}
+    return [
+        replace(here, host=str(p.node), local_rank=str(p.local_rank), node=str(p.node), kernels=usable)
+        for p in resolution.places
+    ]
