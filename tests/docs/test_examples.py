@@ -1,4 +1,4 @@
-"""The examples of the README and of the pages on training, DDP, checkpoints, optimizers and kernels."""
+"""The examples of the README, and of the pages that have no test file of their own."""
 
 import inspect
 from functools import partial
@@ -73,6 +73,14 @@ def test_the_signature_of_wrap(code):
 @runs("docs/strategy.md", command="distopt explain configs/per_rank.yaml")
 def test_explain(command, tmp_path):
     assert "ranks 1-14" in command.shell(tmp_path)
+
+
+@runs("docs/choosing.md", code="# my_model.py", explain="distopt explain", bench="distopt bench")
+def test_explain_and_bench_with_a_model_of_your_own(code, explain, bench, tmp_path):
+    code.save(tmp_path / "my_model.py")
+    assert "8 like nodes" in explain.shell(tmp_path)
+    output = bench.shell(tmp_path, {"--model": "--rounds 2 --steps 1 --model"})
+    assert "data_parallel" in output and "sharded_overlap" in output and "fastest" in output.lower()
 
 
 @on_ranks(2)
@@ -163,13 +171,6 @@ def test_a_resumed_run_equals_an_unbroken_one(code, tmp_path):
     whole = start("whole", range(4), seed=0)
     assert start("broken", range(2), seed=0) != whole
     assert start("broken", range(2, 4), seed=5) == whole
-
-
-@runs("docs/checkpoints.md", start="launch/resumable.py", commands="distopt checkpoint inspect")
-def test_the_resumable_script_and_the_checkpoint_commands(start, commands, tmp_path):
-    assert "finished" in start.shell(tmp_path, {"--root": "--steps 2 --width 16 --root"})
-    assert "head.weight" in commands.shell(tmp_path, {"[": "", "]": "", "--rank N": "--rank 1"})
-    assert torch.load(tmp_path / "out/model.pt")["head.weight"].shape[1] == 16
 
 
 @on_ranks(2)
