@@ -1,0 +1,88 @@
+"""The settings of Accelerate and of the Trainer that a strategy cannot run with, and what to do instead."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate import Accelerator, DDPCommunicationHookType, DistributedType
+
+from distopt.errors import StrategyError
+from distopt.meta import Chain
+
+_ENGINES = {"deepspeed": "DeepSpeed", "fsdp": "FSDP", "megatron_lm": "Megatron-LM"}
+
+
+def _other_engine(name: str) -> StrategyError:
+    return StrategyError(
+        f"{name} is on, and distopt cannot share the gradients and the optimizer with it. Turn it off, in "
+        "the arguments and in `accelerate config`. To shard the optimizer, use the strategy's `sharded`."
+    )
+
+
+def require_no_other_engine(arguments: Mapping[str, Any]) -> None:
+    """To be called before Accelerate sees a plugin, since it then turns that on for the whole process."""
+    for key, name in _ENGINES.items():
+        given = any(arguments.get(key + suffix) for suffix in ("", "_plugin", "_plugins"))
+        if given or os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true":
+            raise _other_engine(name)
+    if (parallelism := arguments.get("parallelism_config")) and parallelism.non_data_parallel_size > 1:
+        raise _other_engine("Tensor, context or sequence parallelism")
+
+
+def require_data_parallel(accelerator: Accelerator) -> None:
+    kind = accelerator.distributed_type
+    if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
+        raise _other_engine(kind.value)
+    parallelism = accelerator.parallelism_config
+    if parallelism and parallelism.total_size > parallelism.dp_replicate_size:
+        raise _other_engine("A `parallelism_config` that splits the model")
+    if (launched := int(os.environ.get("WORLD_SIZE", 1))) > accelerator.num_processes:
+        raise StrategyError(
+            f"{launched} ranks were started, but Accelerate runs each by itself, on all the data. On CPUs, "
+            "pass cpu=True to the accelerator, or use_cpu=True to TrainingArguments."
+        )
+    if accelerator.ddp_handler and accelerator.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
+        raise StrategyError(
+            "There is no DDP to take the `comm_hook` of DistributedDataParallelKwargs. Remove it; to send "
+            "narrow gradients, use the strategy's `precision.reduce_dtype`."
+        )
+
+
+def require_fit(accelerator: Accelerator, chain: Chain) -> None:
+    job, policy = chain.job, chain.policy
+    if block := job.settings[0].optimizer:
+        raise job.refusal(
+            "optimizer",
+            f"the framework has an optimizer of its own. Remove this block, and choose {block.name} and its "
+            "options in TrainingArguments, or in the optimizer that you pass to prepare().",
+        )
+    if job.having("accumulate"):
+        raise job.refusal(
+            "accumulate",
+            "the framework counts the micro-batches, for its scheduler, logs and checkpoints too. Remove "
+            f"this block, and set gradient_accumulation_steps={max(policy.steps)}.",
+        )
+    if job.having("local_sgd"):
+        raise job.refusal(
+            "local_sgd",
+            "the ranks would differ, and the framework saves the first one's weights and state for all. "
+            "Remove this block, or use distopt.wrap() and distopt.save() in a loop of your own.",
+        )
+    if policy.loss_scaled and accelerator.scaler_handler is not None:
+        raise job.refusal(
+            "precision.loss_scale",
+            "this replaces the GradScaler, so GradScalerKwargs would do nothing. Move its options here.",
+        )
+    if policy.early and accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"):
+        raise job.refusal(
+            "overlap",
+            "with `sync_each_batch`, the first micro-batch's backward would make the update. Turn that off, "
+            "or use `overlap: {into: forward}`.",
+        )
+    if accelerator.scaler is not None and policy.consumers and not policy.loss_scaled:
+        raise job.refusal(
+            policy.consumers[0],
+            "this consumes `.grad`, which the GradScaler of fp16 has to read. Use bf16, or let "
+            "`precision: {loss_scale: dynamic}` replace the GradScaler"
+            + (", with `overlap: {into: forward}`." if policy.early else "."),
+        )

@@ -1,0 +1,253 @@
+"""Hugging Face Accelerate with a strategy in place of DDP: see `DistoptAccelerator`."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+import accelerate
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distopt.errors import DistoptError, StrategyError
+from distopt.integrations import _huggingface, _shared
+from distopt.runtime.wrap import Source, wrap
+from distopt.strategy import Strategy
+
+__all__ = ["DistoptAccelerator"]
+
+_open: "weakref.WeakSet[_Prepared]" = weakref.WeakSet()
+
+
+def _ids(params: Iterable[Tensor]) -> set[int]:
+    return {id(param) for param in params}
+
+
+def _parameters(*optimizers: Optimizer) -> Iterator[Tensor]:
+    return (param for one in optimizers for group in one.param_groups for param in group["params"])
+
+
+def _same_gradients(first: list[Tensor], second: list[Tensor]) -> bool:
+    common = _ids(first) & _ids(second)
+    return bool(common) and all(id(param) in common or param.grad is None for param in (*first, *second))
+
+
+def _are_optimizers(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, Optimizer) for item in value)
+
+
+class _Prepared(AcceleratedOptimizer):
+    """Accelerate's wrapper around what `wrap` returns."""
+
+    def __init__(self, model: nn.Module, originals: list[Optimizer], strategy: Strategy, scaler: Any) -> None:
+        # `wrap` has put the state on the parameters' device.
+        super().__init__(wrap(model, originals, strategy), device_placement=False, scaler=scaler)
+        self._originals, self._served = originals, _ids(model.parameters())
+        self._whole: dict[str, Any] | None = None
+        self._is_accelerate_prepared = True
+        _open.add(self)
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return super().step_was_skipped or _shared.was_skipped(self.optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._whole or super().state_dict()
+
+
+class DistoptAccelerator(accelerate.Accelerator):
+    """An `Accelerator` whose `prepare` passes each optimizer to `distopt.wrap`, and builds no DDP.
+
+    Args:
+        strategy: A path, a dict, a `Strategy`, or None for plain data parallel. All other arguments are
+            those of `accelerate.Accelerator`.
+
+    Raises:
+        StrategyError: If the strategy and Accelerate's settings contradict each other.
+    """
+
+    def __init__(self, *args: Any, strategy: Source = None, **kwargs: Any) -> None:
+        self._strategy = Strategy(strategy)
+        _huggingface.require_no_other_engine(kwargs)
+        super().__init__(*args, **kwargs)
+        _huggingface.require_data_parallel(self)
+        self._chain = _shared.chain_of(self._strategy)
+        _huggingface.require_fit(self, self._chain)
+        if self._chain.policy.loss_scaled:
+            self.scaler = None
+        # Unlike `_models`, this outlives the free_memory() with which a Trainer begins each train().
+        self._is_served: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+    def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
+        """As Accelerate's. A list of optimizers over one model becomes one optimizer."""
+        # An optimizer is wrapped with its models, so those come first.
+        order = sorted(range(len(args)), key=lambda position: not isinstance(args[position], nn.Module))
+        if device_placement is not None and len(device_placement) == len(args):
+            device_placement = [device_placement[position] for position in order]
+        prepared = super().prepare(*(args[position] for position in order), device_placement=device_placement)
+        if len(args) == 1:
+            return prepared
+        return tuple(prepared[order.index(position)] for position in range(len(args)))
+
+    def _prepare_one(self, obj: Any, first_pass: bool = False, device_placement: bool | None = None) -> Any:
+        if _are_optimizers(obj):
+            return self.prepare_optimizer(obj)
+        return super()._prepare_one(obj, first_pass, device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+            raise StrategyError(
+                "The model has parameters or buffers that DDP is to ignore, and there is no DDP here. "
+                "Build the DDP yourself, and pass it to distopt.wrap()."
+            )
+        # A model for evaluation needs no optimizer.
+        self._is_served.setdefault(model, evaluation_mode)
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_optimizer(
+        self, optimizer: Optimizer | list[Optimizer], device_placement: bool | None = None
+    ) -> AcceleratedOptimizer:
+        if not isinstance(optimizer, _Prepared):
+            optimizer = self._wrap(optimizer if isinstance(optimizer, list) else [optimizer])
+        for model in self._is_served:
+            self._is_served[model] |= _ids(model.parameters()) <= optimizer._served
+        return super().prepare_optimizer(optimizer)
+
+    def _wrap(self, originals: list[Optimizer]) -> _Prepared:
+        for original in originals:
+            if isinstance(original, AcceleratedOptimizer):
+                raise StrategyError("Another accelerator has prepared this optimizer. Pass a new one.")
+            if callable(getattr(original, "eval", None)):
+                raise StrategyError(
+                    f"{type(original).__name__} changes the weights in its train() and eval(), from state "
+                    "that distopt takes over. Use an optimizer that is not schedule-free."
+                )
+        models, missing = [], _ids(_parameters(*originals))
+        for model in self._is_served:
+            if held := missing & _ids(model.parameters()):
+                models.append(model)
+                missing -= held
+        if missing or not models:
+            raise StrategyError(
+                "The optimizer has a parameter that is in no prepared model. Pass its module to prepare() "
+                "too, in the same call or an earlier one; put a lone parameter in an nn.ParameterList."
+            )
+        model = models[0] if len(models) == 1 else nn.ModuleList(models)
+        trained = _ids(param for param in model.parameters() if param.requires_grad)
+        for earlier in [earlier for earlier in _open if earlier._served & trained]:
+            if earlier in self._optimizers:
+                raise StrategyError(
+                    "This model has a prepared optimizer already. Pass all of them as one list, which "
+                    "becomes one optimizer: prepare(model, [first, second]). To replace the earlier one, "
+                    "call free_memory() first."
+                )
+            _open.remove(earlier)
+            earlier.optimizer.close()
+        return _Prepared(model, originals, self._strategy, self.scaler)
+
+    def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
+        prepared = super().prepare_scheduler(scheduler)
+        # Accelerate does not find the optimizer that it was built on, and would stop it when any skips.
+        if own := [
+            one for one in self._optimizers if getattr(scheduler, "optimizer", None) in one._originals
+        ]:
+            prepared.optimizers = own
+        return prepared
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """As Accelerate's, but stage 2 goes on reducing where it can, so as to hold no whole gradient."""
+        policy, params = self._chain.policy, _ids(model.parameters())
+        reduces = "sharded.stage: 2" in policy.consumers and not policy.early
+        with contextlib.ExitStack() as stack:
+            for prepared in () if reduces else self._optimizers:
+                if not params.isdisjoint(prepared._served):
+                    stack.enter_context(prepared.optimizer.no_sync())
+            yield
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self._chain.policy.loss_scaled and self._optimizers:
+            if len(self._optimizers) > 1:
+                raise self._chain.job.refusal(
+                    "precision.loss_scale",
+                    "each optimizer has a scale of its own, and backward() cannot tell which one is meant. "
+                    "Prepare them as one list, or remove this key to let Accelerate's GradScaler scale.",
+                )
+            _shared.backward(self._optimizers[0].optimizer, loss / self.gradient_accumulation_steps, **kwargs)
+        else:
+            super().backward(loss, **kwargs)
+        for model, is_served in self._is_served.items():
+            if not is_served and any(param.grad is not None for param in model.parameters()):
+                raise DistoptError(
+                    f"Backward reached a {type(model).__name__} whose optimizer was not prepared, so its "
+                    "gradients are not averaged. Pass that to prepare(), or freeze the model with "
+                    "requires_grad_(False)."
+                )
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        if self.scaler is not None:  # Under `precision.loss_scale`, `.grad` never shows the scale.
+            super().unscale_gradients(optimizer)
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor | None:
+        """As Accelerate's. Under `overlap: {into: backward}` there is no norm; asking for it gives None."""
+        if self._chain.policy.early and max_norm == math.inf:
+            return None
+        parameters = list(parameters)
+        for prepared in self._optimizers if norm_type == 2 and self.sync_gradients else ():
+            if _same_gradients(parameters, list(_parameters(prepared))):
+                self.unscale_gradients()
+                return prepared.optimizer.clip_grad_norm_(max_norm)
+        if consumers := self._chain.policy.consumers:
+            raise DistoptError(
+                f"`.grad` is consumed by {' and '.join(consumers)}, so clip_grad_norm_() takes only the L2 "
+                "norm, of all parameters of one optimizer, and only `if accelerator.sync_gradients`. Freeze "
+                "what is in no optimizer. For any other clipping, use `sharded.stage: 1` without `overlap`."
+            )
+        return super().clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise DistoptError("join_uneven_inputs() needs DDP. Leave `even_batches` on, and remove this call.")
+
+    @contextlib.contextmanager
+    def _whole_state(self, on_each_node: bool) -> Iterator[None]:
+        """Inside, `state_dict()` is whole on the ranks that write it. Collective under `sharded`."""
+        sharded = self._optimizers if self._chain.policy.sharded else []
+        writers = [0]
+        if sharded and on_each_node:
+            writers = gather_object([self.process_index] if self.is_local_main_process else [])
+        try:
+            for prepared in sharded:
+                for writer in writers:
+                    prepared.optimizer.consolidate_state_dict(to=writer)
+                    if writer == self.process_index:
+                        prepared._whole = prepared.optimizer.state_dict()
+            yield
+        finally:
+            for prepared in sharded:
+                prepared._whole = None
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """As Accelerate's, and the same files. Call it on every rank."""
+        with self._whole_state(self.project_configuration.save_on_each_node):
+            return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, map_location: str | None = None, **kwargs: Any) -> None:
+        # On the host by default, since a device may have room for its shard only.
+        super().load_state(*args, map_location=map_location or "cpu", **kwargs)
+
+    def _synchronize(self) -> None:
+        for prepared in self._optimizers:
+            if not prepared.optimizer._pipeline.site.closed:
+                prepared.optimizer.synchronize()
+
+    def end_training(self) -> None:
+        self._synchronize()  # Weights may still be travelling, and the process groups are about to end.
+        super().end_training()

@@ -1,0 +1,102 @@
+"""Hugging Face's Trainer with a strategy in place of DDP: see `DistoptTrainer`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from distopt.errors import StrategyError
+from distopt.integrations import _huggingface
+from distopt.integrations.accelerate import DistoptAccelerator
+from distopt.runtime.wrap import Source
+from distopt.strategy import Strategy
+
+__all__ = ["DistoptTrainer"]
+
+
+class DistoptTrainer(transformers.Trainer):
+    """A `Trainer` that runs on a `DistoptAccelerator`. For another subclass, list this one first as a base.
+
+    Args:
+        strategy: A path, a dict, a `Strategy`, or None for plain data parallel. All other arguments are
+            those of `transformers.Trainer`.
+
+    Raises:
+        StrategyError: If the strategy and the training arguments contradict each other.
+    """
+
+    accelerator: DistoptAccelerator
+
+    def __init__(self, *args: Any, strategy: Source = None, **kwargs: Any) -> None:
+        self._strategy = Strategy(strategy)
+        super().__init__(*args, **kwargs)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        self._accelerator_args = super()._build_accelerator_args(**kwargs)
+        return self._accelerator_args
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _huggingface.require_no_other_engine(vars(self.args))
+        # The Trainer cannot be told which class to build. All accelerators of a process share their state.
+        super().create_accelerator_and_postprocess()
+        self.accelerator = DistoptAccelerator(strategy=self._strategy, **self._accelerator_args)
+        self._require_fit()
+
+    def _require_fit(self) -> None:
+        args, job, policy = self.args, self.accelerator._chain.job, self.accelerator._chain.policy
+        if args.n_gpu > 1:
+            raise StrategyError(
+                f"This process sees {args.n_gpu} GPUs, so the Trainer would use nn.DataParallel. "
+                "Start one process per GPU, with torchrun or `accelerate launch`."
+            )
+        if "lomo" in args.optim or "layerwise" in args.optim:
+            raise StrategyError(
+                "The `optim` of TrainingArguments updates from hooks of its own, before gradients are "
+                "averaged. Choose another; `overlap: true` updates during backward too."
+            )
+        if policy.early and args.max_grad_norm > 0:
+            raise job.refusal(
+                "overlap",
+                f"the Trainer clips at max_grad_norm={args.max_grad_norm}, which needs the whole gradient, "
+                "and with `into: backward` the first buckets are updated by then. Use "
+                "`overlap: {into: forward}`, or set max_grad_norm=0 in TrainingArguments.",
+            )
+        clip = job.settings[0].clip
+        if clip and args.max_grad_norm > 0 and args.max_grad_norm != clip.max_norm:
+            raise job.refusal(
+                "clip",
+                f"this clips at {clip.max_norm}, and the Trainer at max_grad_norm={args.max_grad_norm}. "
+                f"Remove this block, or set max_grad_norm={clip.max_norm} in TrainingArguments.",
+            )
+        if args.enable_jit_checkpoint and (policy.sharded or policy.early):
+            raise job.refusal(
+                "sharded" if policy.sharded else "overlap",
+                "with enable_jit_checkpoint, each rank saves when its own timer ends, and this needs all of "
+                "them to save between the same two updates. Turn that off, and use save_steps.",
+            )
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)
+        self.accelerator._synchronize()
+        return output
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self.accelerator._whole_state(self.args.save_on_each_node):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The Trainer would put the whole state on every device, which may have room for its shard only."""
+        files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)] if checkpoint else []
+        if not files or not all(file.is_file() for file in files):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        optimizer: Any = self.optimizer
+        scheduler: Any = self.lr_scheduler
+        optimizer.load_state_dict(torch.load(files[0], map_location="cpu", weights_only=True, mmap=True))
+        scheduler.load_state_dict(torch.load(files[1], weights_only=True))
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if self.accelerator.scaler is not None:  # `precision.loss_scale` has replaced it.
+            super()._load_scaler(checkpoint)

@@ -1,0 +1,231 @@
+"""`DistoptAccelerator` against the stock Accelerator under DDP."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+from accelerate import DDPCommunicationHookType, DistributedDataParallelKwargs, GradScalerKwargs
+from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration
+from torch import nn
+
+import distopt
+from tests.integrations.huggingface import (
+    CLIPPING,
+    FORWARD,
+    STOCK,
+    STRATEGIES,
+    Loop,
+    accelerator,
+    barrier,
+    fp16_on_cpu,
+    in_launch,
+    tiny_model,
+)
+from tests.ranks import on_ranks, rank, run
+
+
+@on_ranks(1, 2)
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({}, 2e-6), ({"adam": True}, 2e-5), ({"mixed_precision": "bf16"}, 3e-3)],
+    ids=["sgd", "adamw", "bf16"],
+)
+@in_launch
+def test_it_clips_accumulates_and_schedules_as_under_ddp(options, tolerance):
+    expected = Loop(STOCK, **options).run()
+    assert len(expected.logs["grad_norm"]) == 6 and max(expected.logs["grad_norm"]) > 1
+    for name in CLIPPING:
+        Loop(STRATEGIES[name], **options).run().assert_close(expected, tolerance)
+    expected = Loop(STOCK, max_norm=0, **options).run()
+    Loop(STRATEGIES["backward"], max_norm=0, **options).run().assert_close(expected, tolerance)
+
+
+@on_ranks(2)
+@in_launch
+def test_compiled_and_checkpointed():
+    model = tiny_model().train()
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    Loop(FORWARD, model=model).run().assert_close(Loop(STOCK).run(), 2e-6)
+    Loop(FORWARD, dynamo_backend="eager").run(1).assert_close(Loop(STOCK).run(1), 2e-6)
+
+
+@on_ranks(2)
+@in_launch
+def test_fp16_skips_and_holds_the_scheduler_as_the_grad_scaler_does():
+    scaled = {"precision": {"loss_scale": {"init": 2.0**19}}}
+    with fp16_on_cpu(init_scale=2.0**19):
+        expected = Loop(STOCK, mixed_precision="fp16").run()
+        assert 0 < sum(expected.logs["skipped"]) < 8
+        for strategy in (
+            STRATEGIES["stage 1"],
+            scaled,
+            scaled | FORWARD,
+            scaled | {"overlap": {"into": "forward"}},
+        ):
+            Loop(strategy, mixed_precision="fp16").run().assert_close(expected, 1e-3)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", STRATEGIES)
+@in_launch
+def test_a_resumed_run_is_bit_identical(name, tmp_path):
+    def loop():
+        config = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
+        limit = float(name != "backward")
+        return Loop(STRATEGIES[name], True, limit, tiny_model(dropout=0.1).train(), project_config=config)
+
+    first = loop()
+    for _ in range(2):
+        first.run(1)
+        first.accelerator.save_state()
+        barrier()
+    expected, second = first.run(1), loop()
+    second.accelerator.load_state()
+    second.run(1).assert_close(expected, 0)
+
+
+@in_launch
+def second_epoch(strategy, folder, saves):
+    # One scheduler step per update, whatever the number of ranks; and no mean over unequal token counts.
+    loop = Loop(strategy, adam=True, step_scheduler_with_optimizer=False)
+    for example in loop.loader.dataset:
+        example["labels"] = example["input_ids"]
+    if saves:
+        loop.run(1)
+        loop.accelerator.save_state(folder)
+    else:
+        loop.accelerator.load_state(folder)
+    return loop.run(1)
+
+
+def test_checkpoints_pass_between_world_sizes_and_the_stock_accelerator(tmp_path):
+    expected, _ = run(2, partial(second_epoch, STOCK, tmp_path / "stock", saves=True))
+    run(2, partial(second_epoch, FORWARD, tmp_path / "ours", saves=True))
+    for size, strategy, source in [(2, FORWARD, "stock"), (2, STOCK, "ours"), (1, FORWARD, "ours")]:
+        for result in run(size, partial(second_epoch, strategy, tmp_path / source, saves=False)):
+            result.assert_close(expected, keys=["grad_norm", "lr"])
+
+
+@on_ranks(2)
+@in_launch
+def test_a_save_inside_a_window_changes_nothing_and_one_on_a_single_rank_is_loud(tmp_path):
+    for name in ("stage 1", "forward", "backward"):
+        loop = Loop(STRATEGIES[name], max_norm=0)
+        # Between forward and backward of every micro-batch.
+        loop.plain.register_forward_hook(lambda *_, save=loop.accelerator.save_state: save(tmp_path) and None)
+        loop.run(1).assert_close(Loop(STRATEGIES[name], max_norm=0).run(1), 0)
+    loop = Loop(FORWARD)
+    with pytest.raises(distopt.DistoptError, match="consolidate_state_dict"):
+        loop.run(1) if rank() else loop.accelerator.save_state(tmp_path)
+
+
+def layers(count):
+    torch.manual_seed(rank())  # prepare() has to make the ranks' weights equal.
+    return [nn.Linear(4, 4) for _ in range(count)]
+
+
+def sgd(*modules):
+    return torch.optim.SGD(nn.ModuleList(modules).parameters(), lr=0.1, momentum=0.9)
+
+
+@on_ranks(2)
+@in_launch
+def test_several_models_and_optimizers_prepared_one_by_one():
+    def weights(strategy):
+        ours, plain = accelerator(strategy, gradient_accumulation_steps=2), layers(3)
+        optimizers = sgd(*plain[:2]), sgd(plain[2])
+        models = [ours.prepare(model) for model in plain]
+        optimizers = ours.prepare(*optimizers)
+        for _ in range(4):
+            with ours.accumulate(*models):
+                ours.backward(nn.Sequential(*models)(torch.randn(3, 4)).square().sum())
+                if ours.sync_gradients:
+                    ours.clip_grad_norm_(models[2].parameters(), 0.1)
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return [model.state_dict() for model in plain]
+
+    torch.testing.assert_close(weights(FORWARD), weights(STOCK))
+
+
+@on_ranks(2)
+@in_launch
+def test_other_clipping_is_right_or_loud():
+    def weight(strategy, clip):
+        ours, (model,) = accelerator(strategy), layers(1)
+        prepared, optimizer = ours.prepare(model, sgd(model))
+        ours.backward(prepared(torch.randn(3, 4)).square().sum())
+        clip(ours, model)
+        optimizer.step()
+        return model.state_dict()
+
+    for clip in (
+        lambda ours, model: ours.clip_grad_norm_([model.bias], 0.1),
+        lambda ours, model: ours.clip_grad_norm_(model.parameters(), 0.1, norm_type=1),
+        lambda ours, model: ours.clip_grad_value_(model.parameters(), 0.1),
+    ):
+        torch.testing.assert_close(weight(STRATEGIES["stage 1"], clip), weight(STOCK, clip))
+        with pytest.raises(distopt.DistoptError, match=r"consumed.*sharded\.stage: 1"):
+            weight(FORWARD, clip)
+    with pytest.raises(distopt.DistoptError, match="into: forward"):
+        Loop(STRATEGIES["backward"]).run()
+
+
+@on_ranks(2)
+@in_launch
+def test_what_prepare_cannot_serve_is_refused():
+    class ScheduleFree(torch.optim.SGD):
+        def eval(self):
+            pass
+
+    ours, (model, other) = accelerator(FORWARD), layers(2)
+    with pytest.raises(distopt.StrategyError, match="in no prepared model"):
+        ours.prepare(model, sgd(model, other))
+    with pytest.raises(distopt.StrategyError, match="schedule-free"):
+        ours.prepare(ScheduleFree(model.parameters()))
+    with pytest.raises(distopt.DistoptError, match="Linear whose optimizer was not prepared"):
+        ours.backward(model(torch.ones(4)).sum())
+    model.zero_grad()
+    first = ours.prepare(torch.optim.SGD([model.weight]))
+    with pytest.raises(distopt.StrategyError, match="as one list"):
+        ours.prepare(torch.optim.SGD([model.bias]))
+    ours.free_memory()
+    second = ours.prepare(sgd(model))
+    with pytest.raises(distopt.DistoptError, match="closed"):
+        first.step()
+    second.step()
+    with pytest.raises(distopt.DistoptError, match="even_batches"):
+        ours.join_uneven_inputs([model])
+    other._ddp_params_and_buffers_to_ignore = ["bias"]
+    with pytest.raises(distopt.StrategyError, match="Build the DDP yourself"):
+        ours.prepare(other)
+
+    scaled, models = accelerator({"precision": {"loss_scale": 8}}), layers(2)
+    scaled.prepare(*models, *map(sgd, models))
+    with pytest.raises(distopt.StrategyError, match="as one list"):
+        scaled.backward(models[0](torch.ones(4)).sum())
+
+
+@on_ranks(2)
+@in_launch
+def test_contradictions_are_refused_with_the_remedy():
+    hook = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.BF16)
+    each_batch = GradientAccumulationPlugin(num_steps=2, sync_each_batch=True)
+    for strategy, options, message in [
+        ({"accumulate": {"steps": 4}}, {}, "set gradient_accumulation_steps=4"),
+        ({"optimizer": {"name": "sgd"}}, {}, r"prepare\(\)"),
+        ({"precision": {"loss_scale": 8}}, {"kwargs_handlers": [GradScalerKwargs()]}, "Move its options"),
+        ({"overlap": True}, {"gradient_accumulation_plugin": each_batch}, "sync_each_batch"),
+        ({}, {"kwargs_handlers": [hook]}, "reduce_dtype"),
+        ({}, {"cpu": False}, "cpu=True"),
+        ({}, {"deepspeed_plugin": object()}, "DeepSpeed is on"),
+        ({}, {"fsdp_plugin": object()}, "FSDP is on"),
+    ]:
+        if options.get("cpu", True) or not torch.accelerator.is_available():
+            with pytest.raises(distopt.StrategyError, match=message):
+                accelerator(strategy, **options)
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"  # As `accelerate launch` passes on its config.
+    with pytest.raises(distopt.StrategyError, match="accelerate config"):
+        accelerator({})

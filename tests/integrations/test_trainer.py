@@ -1,0 +1,230 @@
+"""`DistoptTrainer` against the stock Trainer under DDP."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM, TrainerCallback, TrainingArguments
+
+import distopt
+from distopt.integrations.transformers import DistoptTrainer
+from tests.integrations.huggingface import (
+    CLIPPING,
+    FORWARD,
+    STOCK,
+    STRATEGIES,
+    Result,
+    barrier,
+    fp16_on_cpu,
+    in_launch,
+    tiny_model,
+    train,
+    trainer,
+    weights_of,
+)
+from tests.ranks import on_ranks, rank, run
+
+ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01}
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({}, 2e-6),
+        (ADAM, 2e-5),
+        ({"bf16": True}, 2e-3),
+        ({"average_tokens_across_devices": False, "activation_checkpointing": True}, 2e-6),
+    ],
+    ids=["sgd", "adamw", "bf16", "own tokens, checkpointing"],
+)
+@in_launch
+def test_it_clips_accumulates_schedules_and_logs_as_under_ddp(options, tolerance, tmp_path):
+    options = options | {"eval_strategy": "steps", "eval_steps": 2, "max_grad_norm": 1.5}
+    expected = train(trainer(tmp_path, STOCK, **options))
+    assert len(expected.logs["grad_norm"]) == 6 and max(expected.logs["grad_norm"]) > 1.5
+    for name in CLIPPING:
+        train(trainer(tmp_path, STRATEGIES[name], **options)).assert_close(expected, tolerance)
+
+
+@on_ranks(1, 2)
+@pytest.mark.parametrize("bf16", [False, True])
+@in_launch
+def test_without_clipping(bf16, tmp_path):
+    options = {"max_grad_norm": 0, "bf16": bf16}
+    expected = train(trainer(tmp_path, STOCK, **options))
+    train(trainer(tmp_path, FORWARD, **options)).assert_close(expected, 2e-3 if bf16 else 2e-6)
+    result = train(trainer(tmp_path, STRATEGIES["backward"], **options))
+    result.assert_close(expected, 2e-3 if bf16 else 2e-6, keys=["loss", "learning_rate"])
+    assert result.logs["grad_norm"] == []
+
+
+@on_ranks(2)
+@in_launch
+def test_the_strategy_can_do_the_clipping(tmp_path):
+    expected = train(trainer(tmp_path, STOCK, max_grad_norm=0.5))
+    for limit in (0, 0.5):
+        result = train(trainer(tmp_path, FORWARD | {"clip": {"max_norm": 0.5}}, max_grad_norm=limit))
+        result.assert_close(expected, 2e-6)
+
+
+@on_ranks(2)
+@in_launch
+def test_stage_2_holds_no_gradient_between_micro_batches(tmp_path):
+    held = []
+
+    class Look(TrainerCallback):
+        def on_substep_end(self, args, state, control, model, **_):
+            held.extend(param.grad.record.local is not None for param in model.parameters())
+
+    ours = trainer(tmp_path, STRATEGIES["stage 2"], init={"callbacks": [Look]})
+    train(ours)
+    assert held and not any(held) and ours.model_wrapped is ours.model
+
+
+@on_ranks(2)
+@in_launch
+def test_fp16_skips_and_resumes_as_the_grad_scaler_does(tmp_path):
+    options, scale = {"fp16": True, **SAVING}, 2.0**18
+    scaled = FORWARD | {"precision": {"loss_scale": {"init": scale}}}
+    with fp16_on_cpu(init_scale=scale):
+        stock = trainer(tmp_path / "stock", STOCK, **options)
+        expected = train(stock)
+        assert 0 < stock.lr_scheduler.last_epoch < 6  # Some updates overflowed.
+        for index, strategy in enumerate((STRATEGIES["stage 1"], scaled)):
+            result = train(trainer(tmp_path / f"{index}", strategy, **options))
+            result.assert_close(expected, 5e-4, keys=["loss", "learning_rate"])
+            resumed = train(trainer(tmp_path, strategy, **options), tmp_path / f"{index}/checkpoint-2")
+            resumed.assert_close(result, 0, keys=["loss", "learning_rate"])
+        switched = train(trainer(tmp_path, scaled, **options), tmp_path / "stock/checkpoint-4")
+        assert switched.logs["loss"][4] == pytest.approx(expected.logs["loss"][4], abs=1e-5)
+        with pytest.raises(distopt.StrategyError, match=r"GradScaler.*loss_scale: dynamic"):
+            trainer(tmp_path, FORWARD, **options)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", [*STRATEGIES, "masters", "adafactor"])
+@in_launch
+def test_a_resumed_run_is_bit_identical(name, tmp_path):
+    strategy, dtype = STRATEGIES.get(name, FORWARD), torch.float32
+    options = ADAM | SAVING | {"max_grad_norm": float(name != "backward")}
+    if name == "masters":
+        strategy, dtype = strategy | {"precision": True}, torch.bfloat16
+    if name == "adafactor":
+        options["optim"] = name
+    whole = train(trainer(tmp_path, strategy, tiny_model(0.1, dtype), **options))
+    again = trainer(tmp_path / "again", strategy, tiny_model(0.1, dtype), **options)
+    train(again, tmp_path / "checkpoint-2").assert_close(whole, 0)
+
+
+@in_launch
+def saved_by(strategy, folder, checkpoint=None):
+    return train(trainer(folder, strategy, **ADAM, **SAVING), checkpoint)
+
+
+def test_checkpoints_pass_between_world_sizes_and_the_stock_trainer(tmp_path):
+    expected, _ = run(2, partial(saved_by, STOCK, tmp_path / "stock"))
+    run(2, partial(saved_by, FORWARD, tmp_path / "ours"))
+    for size, strategy, source in [(2, FORWARD, "stock"), (2, STOCK, "ours"), (1, FORWARD, "ours")]:
+        for result in run(size, partial(saved_by, strategy, tmp_path, tmp_path / source / "checkpoint-4")):
+            result.assert_close(expected)
+
+
+@on_ranks(2)
+@in_launch
+def test_the_best_model_is_kept_loaded_and_saved(tmp_path):
+    options = ADAM | SAVING | {"eval_strategy": "steps", "eval_steps": 2, "save_total_limit": 2}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    stock = trainer(tmp_path / "stock", STOCK, **options)
+    expected, ours = train(stock), trainer(tmp_path / "ours", FORWARD, **options)
+    result = train(ours)
+    result.assert_close(expected)
+    assert ours.state.best_global_step == stock.state.best_global_step < 6
+
+    def files(name):
+        return sorted(path.relative_to(tmp_path / name) for path in (tmp_path / name).rglob("*"))
+
+    assert files("ours") == files("stock")
+    barrier()
+    ours.save_model(tmp_path / "model")
+    barrier()
+    Result(weights_of(LlamaForCausalLM.from_pretrained(tmp_path / "model")), result.logs).assert_close(
+        result, 0
+    )
+    assert ours.evaluate()["eval_loss"] == min(result.logs["eval_loss"])
+
+
+@on_ranks(2)
+@in_launch
+def test_each_node_can_save_the_whole_state(tmp_path):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
+    states = []
+    for strategy in (STOCK, FORWARD):
+        folder = tmp_path / f"node{rank()}"
+        train(trainer(folder, strategy, **ADAM, **SAVING, max_steps=2, save_on_each_node=True))
+        states.append(torch.load(folder / "checkpoint-2/optimizer.pt")["state"])
+    torch.testing.assert_close(states[1], states[0])
+
+
+@on_ranks(2)
+@in_launch
+def test_compiled_and_evaluated_first(tmp_path):
+    expected = train(trainer(tmp_path, STOCK))
+    ours = trainer(tmp_path, FORWARD, torch_compile_backend="eager")
+    assert ours.evaluate()["eval_loss"] > 0
+    train(ours).assert_close(expected, 2e-6)
+    assert ours.model_wrapped._orig_mod is ours.model
+
+
+@on_ranks(2)
+@in_launch
+def test_training_again_with_the_same_trainer_and_with_another(tmp_path):
+    def thrice(strategy):
+        first = trainer(tmp_path, strategy, **ADAM, num_train_epochs=1)
+        train(first)
+        train(first)
+        if strategy is STOCK:
+            # The first DDP must go, and Accelerate builds no second one around a model that it has seen.
+            model = tiny_model()
+            model.load_state_dict(first.model.state_dict())
+            return train(trainer(tmp_path, strategy, model))
+        return train(trainer(tmp_path, strategy, first.model))
+
+    thrice(FORWARD).assert_close(thrice(STOCK))
+
+
+@on_ranks(2)
+@in_launch
+def test_model_init_and_optimizers_of_ones_own(tmp_path):
+    expected = train(trainer(tmp_path, STOCK, weight_decay=0))
+    ours = trainer(tmp_path, FORWARD, init={"model_init": lambda: tiny_model()}, weight_decay=0)
+    for _ in range(2):
+        train(ours).assert_close(expected, 2e-6)
+    model = tiny_model()
+    halves = [torch.optim.SGD(list(model.parameters())[start::2], lr=0.1) for start in (0, 1)]
+    train(trainer(tmp_path, FORWARD, model, init={"optimizers": (halves, None)})).assert_close(expected, 2e-6)
+
+
+@on_ranks(2)
+@in_launch
+def test_contradictions_are_refused_with_the_remedy(tmp_path):
+    for strategy, options, message in [
+        ({"overlap": True}, {}, r"into: forward.*max_grad_norm=0"),
+        ({"ranks": {1: {"overlap": True}}}, {}, r"overlap on rank 1.*max_grad_norm=0"),
+        ({"clip": {"max_norm": 2}}, {}, r"set max_grad_norm=2\.0"),
+        ({"accumulate": {"steps": 4}}, {}, "set gradient_accumulation_steps=4"),
+        ({"optimizer": {"name": "sgd"}}, {}, "TrainingArguments"),
+        ({"local_sgd": {"steps": 2}}, {}, r"distopt\.wrap"),
+        ({"sharded": True}, {"enable_jit_checkpoint": True}, "save_steps"),
+        ({}, {"optim": "lomo"}, "Choose another"),
+        ({}, {"optim": "galore_adamw_layerwise"}, "Choose another"),
+        ({}, {"fsdp": True}, "FSDP is on"),
+    ]:
+        with pytest.raises(distopt.StrategyError, match=message):
+            trainer(tmp_path, strategy, **options)
+    arguments = TrainingArguments(str(tmp_path), use_cpu=True)
+    arguments.deepspeed = "zero.json"  # The constructor would start DeepSpeed.
+    with pytest.raises(distopt.StrategyError, match="DeepSpeed is on"):
+        DistoptTrainer(tiny_model(), arguments)
