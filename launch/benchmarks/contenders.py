@@ -9,7 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -88,36 +88,33 @@ class _UpdatedInBackward(Trainer):
         self.model.zero_grad()
 
 
-def ddp_hook(model: nn.Module, fused: bool = True, **options: Any) -> Trainer:
-    wrapped = _in_ddp(model, **options)
+def ddp_hook(model: nn.Module) -> Trainer:
+    wrapped = _in_ddp(model)
     with warnings.catch_warnings(record=True):  # torch's functional optimizers warn of TorchScript.
-        wrapped._register_fused_optim(torch.optim.AdamW, fused=fused, **ADAMW)
+        wrapped._register_fused_optim(torch.optim.AdamW, fused=True, **ADAMW)
     return _UpdatedInBackward(wrapped)
 
 
-def zero(model: nn.Module, bucket_view: bool = True, **options: Any) -> Trainer:
+def zero(model: nn.Module, **options: Any) -> Trainer:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     wrapped = _in_ddp(model, **options)
     optimizer = ZeroRedundancyOptimizer(
-        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=bucket_view, fused=True, **ADAMW
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
     )
     return Trainer(wrapped, optimizer)
 
 
-def fairscale(model: nn.Module, **options: Any) -> Trainer:
+def fairscale(model: nn.Module) -> Trainer:
     from fairscale.nn.data_parallel import ShardedDataParallel
     from fairscale.optim import OSS
 
     optimizer = OSS(model.parameters(), torch.optim.AdamW, fused=True, **ADAMW)
     # With a reduce buffer, its losses are not those of the others.
-    options = {
-        "reduce_buffer_size": 0,
-        "auto_refresh_trainable": False,
-        "broadcast_buffers": False,
-        **options,
-    }
-    return Trainer(ShardedDataParallel(model, optimizer, **options), optimizer)
+    wrapped = ShardedDataParallel(
+        model, optimizer, reduce_buffer_size=0, auto_refresh_trainable=False, broadcast_buffers=False
+    )
+    return Trainer(wrapped, optimizer)
 
 
 class _Engine(Trainer):
@@ -128,7 +125,7 @@ class _Engine(Trainer):
         self.model.step()
 
 
-def deepspeed(model: nn.Module, **options: Any) -> Trainer:
+def deepspeed(model: nn.Module) -> Trainer:
     os.environ["DS_ACCELERATOR"] = "cpu"
     logging.getLogger("DeepSpeed").disabled = True
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor. is deprecated")
@@ -139,28 +136,28 @@ def deepspeed(model: nn.Module, **options: Any) -> Trainer:
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0,
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 5_000_000, **options},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 1_000_000, "reduce_scatter": False},
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=fused_adamw(model.parameters()), config=config)
     return _Engine(engine)
 
 
-def fsdp2(model: Any, by_block: bool = True, reshard_after_forward: bool = False) -> Trainer:
+def fsdp2(model: Any) -> Trainer:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in [*(model.blocks if by_block else ()), model]:
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward)
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
     return Trainer(model, fused_adamw(model.parameters()))
 
 
-def timm_lamb(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
-    return timm_optimizer("lamb").Lamb(parameters, max_grad_norm=1.0, **LAMB, **options)
+def timm_lamb(parameters: Iterable[Tensor]) -> Optimizer:
+    return timm_optimizer("lamb").Lamb(parameters, max_grad_norm=1.0, **LAMB)
 
 
-def timm_lars(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
-    return timm_optimizer("lars").Lars(parameters, **LARS, **options)
+def timm_lars(parameters: Iterable[Tensor]) -> Optimizer:
+    return timm_optimizer("lars").Lars(parameters, **LARS)
 
 
 def _wrap(model: nn.Module, optimizer: MakeOptimizer, strategy: Mapping[str, Any]) -> Trainer:
@@ -173,15 +170,19 @@ class Rule:
 
     optimizer: MakeOptimizer
     stages: Mapping[str, Any]
+    loss_tolerance: float
+    checked_steps: int | None = None
 
     def under(self, title: str, strategy: Mapping[str, Any]) -> Contender:
         start = partial(_wrap, optimizer=self.optimizer, strategy={**self.stages, **strategy})
         return Contender(f"distopt, {title}", start, "distopt")
 
 
-ADAMW_RULE = Rule(partial(torch.optim.AdamW, **ADAMW), {})
-LAMB_RULE = Rule(partial(torch.optim.AdamW, **LAMB), {"lars": True, "clip": {"max_norm": 1.0}})
-LARS_RULE = Rule(partial(torch.optim.SGD, **LARS), {"lars": {"eps": 1e-8, "lr_in_momentum": False}})
+ADAMW_RULE = Rule(partial(torch.optim.AdamW, **ADAMW), {}, 1e-4)
+# timm takes its norms in fp32, which on the largest tensors are off by 1e-4 of their value.
+LAMB_RULE = Rule(partial(torch.optim.AdamW, **LAMB), {"lars": True, "clip": {"max_norm": 1.0}}, 1e-3)
+# The CNN magnifies that from step to step.
+LARS_RULE = Rule(partial(torch.optim.SGD, **LARS), {"lars": {"eps": 1e-8, "lr_in_momentum": False}}, 1e-3, 10)
 
 FLOOR = Contender("Floor", floor, "floor", same_losses=False)
 DDP = Contender("DDP + fused AdamW", ddp)
@@ -193,6 +194,12 @@ PEERS = {
     "deepspeed": Contender("DeepSpeed ZeRO-2", deepspeed, needs="deepspeed"),
     "fsdp2": Contender("FSDP2", fsdp2),
 }
+# Over a slow link, DDP gains from smaller buckets: the last one, which nothing hides, is shorter.
+PEERS_ON_A_LINK = PEERS | {
+    name: replace(PEERS[name], start=partial(start, bucket_cap_mb=10))
+    for name, start in (("ddp", ddp), ("zero", zero))
+}
+DDP_COPYING = Contender("DDP without bucket views + fused AdamW", partial(ddp, gradient_as_bucket_view=False))
 DDP_LAMB = Contender("DDP + timm's Lamb", partial(ddp, optimizer=timm_lamb), needs="timm")
 DDP_LARS = Contender("DDP + timm's Lars", partial(ddp, optimizer=timm_lars), needs="timm")
 DDP_SGD = Contender(

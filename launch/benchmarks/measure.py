@@ -18,7 +18,6 @@ from distopt import DistoptError, DistributedOptimizer
 from distopt.demo import race
 from distopt.demo.launcher import run_on_ranks
 
-LOSS_TOLERANCE = 1e-4
 BATCHES = 4
 
 
@@ -86,7 +85,7 @@ def time_in_turns(scenario: Scenario) -> Outcome:
     link_gbit = None
     if scenario.two_hosts:
         network.become_two_hosts()
-        link_gbit = network.gigabits_per_second()
+        link_gbit = max(network.gigabits_per_second() for _ in range(3))
     runs = {name: Run(contender, scenario.workload) for name, contender in scenario.contenders.items()}
     if scenario.needs_gib:
         # The floor changes no weights, so where memory is short it can read those of another.
@@ -132,13 +131,14 @@ def _bytes_sent() -> int:
 
 def check_losses(scenario: Scenario, outcome: Outcome) -> str:
     """A figure counts only if the contender trained the same model. Raises, or says how well they agree."""
-    expected = torch.tensor(outcome.results[ORACLE].losses)
+    tolerance, steps = scenario.rule.loss_tolerance, scenario.rule.checked_steps
+    expected = torch.tensor(outcome.results[ORACLE].losses)[:, :steps]
     gaps = {
-        name: (torch.tensor(result.losses) - expected).abs().max().item()
+        name: (torch.tensor(result.losses)[:, :steps] - expected).abs().max().item()
         for name, result in outcome.results.items()
         if scenario.contenders[name].same_losses
     }
-    if wrong := [f"{name} by {gap:.1e}" for name, gap in gaps.items() if not gap <= LOSS_TOLERANCE]:
+    if wrong := [f"{name} by {gap:.1e}" for name, gap in gaps.items() if not gap <= tolerance]:
         raise DistoptError(
             f"The losses differ from those of {ORACLE}: {', '.join(wrong)}. Disregard these figures."
         )

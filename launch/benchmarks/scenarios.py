@@ -65,7 +65,12 @@ _DUEL = {"floor": FLOOR, ORACLE: DDP, **_ours("overlap")}
 
 SCENARIOS = {
     "one-host": Scenario(gpt(64), _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p")),
-    "two-hosts": Scenario(gpt(192), _ALL | _ours("overlap", "forward"), two_hosts=True, rounds=5),
+    "two-hosts": Scenario(
+        gpt(192),
+        {"floor": FLOOR} | contenders.PEERS_ON_A_LINK | _ours("overlap", "forward"),
+        two_hosts=True,
+        rounds=5,
+    ),
     "memory": Scenario(
         gpt(64),
         _ALL | _ours("plain", "stage1", "stage2", "overlap", "overlap-p2p"),
@@ -84,7 +89,8 @@ SCENARIOS = {
         LARS_RULE,
     ),
     "tiny-tensors": Scenario(
-        workloads.TINY_TENSORS, {"floor": FLOOR, ORACLE: DDP} | _ours("plain", "overlap")
+        workloads.TINY_TENSORS,
+        {"floor": FLOOR, ORACLE: DDP, "ddp-copying": contenders.DDP_COPYING} | _ours("plain", "overlap"),
     ),
     "large-gpt": Scenario(workloads.LARGE_GPT, _DUEL, rounds=3, steps=1, needs_gib=19),
     "256-tokens": Scenario(gpt(256), _DUEL, rounds=5, steps=1),
