@@ -1,5 +1,6 @@
 """Process groups, DDP and the optimizer's base class."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,10 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 # torch 2.13 renames both.
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+# torch reads it whenever it makes a Gloo group, and takes no option in its place.
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
-def new_named_group(ranks: list[int], backend: str, name: str, timeout: timedelta) -> dist.ProcessGroup:
-    """A group that only its members create.
+def new_named_group(
+    ranks: list[int], backend: str, name: str, timeout: timedelta, lazy: bool
+) -> dist.ProcessGroup:
+    """A group that only its members create. If `lazy`, Gloo connects two ranks when they first talk.
 
     `new_group` names such a group after the number of groups in the process. Members need not agree on that
     number, and it repeats once a group is destroyed; either way, they would hang.
@@ -24,11 +29,14 @@ def new_named_group(ranks: list[int], backend: str, name: str, timeout: timedelt
     # With a bound device, NCCL would split the default group, and wait for the ranks outside this one.
     bound, default.bound_device_id = default.bound_device_id, None
     create: Any = c10d._new_process_group_helper
+    before, os.environ[_LAZY] = os.environ.get(_LAZY), str(int(lazy))
     try:
         index, store = ranks.index(dist.get_rank()), default_store()
         group, _ = create(len(ranks), index, ranks, dist.Backend(backend), store, name, timeout=timeout)
     finally:
         default.bound_device_id = bound
+        del os.environ[_LAZY]
+        os.environ.update({} if before is None else {_LAZY: before})
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
 

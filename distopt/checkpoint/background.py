@@ -64,7 +64,7 @@ class Background:
         """Collective. The optimizer's own groups are in use by training."""
         if self.group is not None:
             self.group.close()
-        self.group, self.connected = Group(like.ranks, like.rank, "gloo", like.timeout_s), True
+        self.group, self.connected = Group(like.ranks, like.rank, "gloo", like.timeout_s, mesh=False), True
 
     def start(self, path: Path, write: Callable[[Ranks], None]) -> PendingSave:
         assert self.group is not None

@@ -25,13 +25,16 @@ class Job:
         self.resolution = resolution
         self.settings = resolution.settings
         self.warnings = list(resolution.warnings)
+        self._having: dict[str, list[int]] = {}
 
     def ranks(self, indices: Iterable[int]) -> str:
         return format_ranks([self.resolution.places[index].rank for index in indices])
 
     def having(self, key: str) -> list[int]:
         """The ranks on which the dotted `key` is set."""
-        return [index for index, settings in enumerate(self.settings) if lookup(settings, key)]
+        if key not in self._having:
+            self._having[key] = [index for index, own in enumerate(self.settings) if lookup(own, key)]
+        return self._having[key]
 
     def refusal(self, key: str, message: str, indices: Sequence[int] | None = None) -> StrategyError:
         indices = indices or self.having(key) or range(len(self.settings))

@@ -4,10 +4,12 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from distopt.plan.ownership import Dealer
+import numpy as np
+
+from distopt.plan.ownership import Cuts, Dealer
 from distopt.plan.policy import Policy
 
 # ATen's vectorised kernels give the same bits wherever a tensor is cut at a multiple of this.
@@ -55,7 +57,7 @@ class Slot(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The part of a slot that one rank owns, in the bucket's coordinates."""
+    """A part of a slot, in the bucket's coordinates, and the owner of its first element."""
 
     slot: int
     start: int
@@ -93,16 +95,14 @@ class BucketPlan:
         """The range that `rank` has state for."""
         return self.owned(rank) if self.sharded and rank not in policy.mirrors else (0, self.size)
 
-    def pieces(self, start: int, stop: int) -> list[Piece]:
-        """The slots within a range, cut wherever the owner changes."""
+    def pieces(self, *edges: int) -> list[Piece]:
+        """The slots from the first edge to the last, cut at the others."""
         pieces = []
-        for index, slot in enumerate(self.slots):
-            low, high = max(slot.start, start), min(slot.stop, stop)
-            while low < high:
-                owner = bisect_right(self.cuts, low) - 1
-                end = min(high, self.cuts[owner + 1])
-                pieces.append(Piece(index, low, end, owner))
-                low = end
+        for start, stop in pairwise(edges):
+            for index, slot in enumerate(self.slots):
+                low, high = max(slot.start, start), min(slot.stop, stop)
+                if low < high:
+                    pieces.append(Piece(index, low, high, bisect_right(self.cuts, low) - 1))
         return pieces
 
     def owners(self, slot: Slot) -> range:
@@ -160,10 +160,10 @@ def _bucket(
     if sharded and (policy.whole_tensors or first.states is None or apart):
         owners = dict(zip(members, dealer.deal(list(sizes.values())), strict=True))
         members.sort(key=owners.__getitem__)
-        owned = [0] * policy.owners
+        owned = np.zeros(policy.owners, np.int64)
         for index, owner in owners.items():
             owned[owner] += sizes[index]
-        cuts = tuple(accumulate(owned, initial=0))
+        cuts = Cuts.of(owned)
     elif first.sparse:
         rows, width = first.shape
         cuts = (dealer if sharded else Dealer([1] * policy.owners)).cut(rows, width)

@@ -1,8 +1,36 @@
 """Who owns what. Even shards, shares, empty shards and whole tensors are all just cut points."""
 
+from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
+
+# A collective involves every rank, so one for each of many owners would take the square of their number.
+FEW_OWNERS = 16
+
+
+class Cuts(array):
+    """Uneven cut points. A tuple would take five times the memory, for each rank and each bucket."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self.tobytes())
+
+    @classmethod
+    def of(cls, lengths: np.ndarray) -> "Cuts":
+        return cls("q", np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64).tobytes())
+
+
+def few_owners(cuts: Sequence[int]) -> list[int] | None:
+    """The ranks that have a part, unless they are many."""
+    owners: list[int] = []
+    position = cuts[0]
+    while position < cuts[-1]:
+        if len(owners) == FEW_OWNERS:
+            return None
+        owners.append(bisect_right(cuts, position) - 1)
+        position = cuts[owners[-1] + 1]
+    return owners
 
 
 class Dealer:
@@ -14,20 +42,22 @@ class Dealer:
         self.even = len(set(shares)) == 1
         self.loads = np.zeros(len(shares))
 
-    def cut(self, units: int, unit: int) -> tuple[int, ...]:
+    def cut(self, units: int, unit: int) -> Cuts:
         """Cut points through `units` indivisible runs of `unit` elements."""
         behind = np.maximum(self.shares * (self.loads.sum() + units * unit) - self.loads, 0)
         bounds = np.concatenate([[0], np.cumsum(behind)])
         cuts = np.rint(bounds / (bounds[-1] or 1) * units).astype(np.int64) * unit
         self.loads += np.diff(cuts)
-        return tuple(cuts.tolist())
+        return Cuts.of(np.diff(cuts))
 
     def deal(self, sizes: Sequence[int]) -> list[int]:
         """An owner for each whole tensor: the largest goes first, to the rank that it burdens least."""
         owners = [0] * len(sizes)
         takers = np.flatnonzero(self.shares)
+        loads, shares = self.loads[takers], self.shares[takers]
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-            owner = int(takers[np.argmin((self.loads[takers] + sizes[index]) / self.shares[takers])])
-            owners[index] = owner
-            self.loads[owner] += sizes[index]
+            taker = np.argmin((loads + sizes[index]) / shares)
+            owners[index] = int(takers[taker])
+            loads[taker] += sizes[index]
+        self.loads[takers] = loads
         return owners

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from distopt.plan.layout import ITEM_BYTES, BucketPlan, ParamSpec, Setting, align, make_buckets
+from distopt.plan.ownership import few_owners
 from distopt.plan.policy import Policy
 from distopt.strategy import format_ranks
 
@@ -56,6 +57,11 @@ class Plan:
             to_owners, from_owner = bucket.size - owned, owned * (size - 1)
             # Gloo's own reduce-scatter is an all-reduce.
             scatter = bucket.scatter and self._setting.transport != "collective (gloo)"
+            uneven = "collective" in self._setting.transport and not isinstance(bucket.cuts, range)
+            if uneven and few_owners(bucket.cuts) is None:
+                widths = ITEM_BYTES[bucket.wire_dtype] + ITEM_BYTES[bucket.dtype]
+                totals += 2 * bucket.size * (size - 1) // size * widths  # Two all-reduces.
+                continue
             totals += (to_owners if scatter else to_owners + from_owner) * ITEM_BYTES[bucket.wire_dtype]
             if bucket.sharded:
                 totals += from_owner * ITEM_BYTES[bucket.dtype]

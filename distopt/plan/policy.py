@@ -1,6 +1,7 @@
 """What the stages ask of the pipeline, before any model is known."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 Timing = Literal["step", "backward", "forward"]
@@ -58,12 +59,12 @@ class Policy:
     def sharded(self) -> bool:
         return self.shares is not None and self.size > 1
 
-    @property
+    @cached_property
     def early(self) -> bool:
         """Some rank updates during backward, so the update is settled for all when backward starts."""
         return "backward" in self.timing
 
-    @property
+    @cached_property
     def gathers_early(self) -> bool:
         """Weights travel during backward only if every rank has them ready then."""
         return set(self.timing) == {"backward"}

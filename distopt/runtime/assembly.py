@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.optim import Optimizer
@@ -38,6 +39,16 @@ class Assembly:
         policy = self.chain.policy
         return policy.sharded or set(policy.timing) != {"step"}
 
+    @cached_property
+    def _common_kernels(self) -> dict[str, list[str]]:
+        """By dtype, what all ranks that compute this rank's elements have, since they must round alike."""
+        step = self.chain.policy.owners if self.chain.policy.sharded else 1
+        first, *others = (machine.kernels for machine in self.machines[self.rank % step :: step])
+        return {
+            dtype: [name for name in names if all(name in other[dtype] for other in others)]
+            for dtype, names in first.items()
+        }
+
     def kernel(self, optimizer: Optimizer, dtype: str) -> Kernel:
         job = self.chain.job
         name: str
@@ -49,10 +60,7 @@ class Assembly:
             raise job.refusal("kernel", message, [self.rank])
         name = own if name == "auto" else name
         if name == "auto":
-            # The ranks that compute the same elements must round alike.
-            step = self.chain.policy.owners if self.chain.policy.sharded else 1
-            first, *others = (machine.kernels[dtype] for machine in self.machines[self.rank % step :: step])
-            name = next(name for name in first if all(name in usable for usable in others))
+            name = self._common_kernels[dtype][0]
         try:
             return kernels.select(name, self.device, getattr(torch, dtype))
         except DistoptError as error:

@@ -112,7 +112,7 @@ class DenseReducer(Reducer):
         # The loss scale stays on while the gradient is narrow, which is what it is for.
         late_scale = terms.loss_scale if self.wire == torch.float16 else 1.0
         divisor = terms.weight * terms.loss_scale / late_scale
-        factors = [mass / divisor for mass in terms.masses]
+        factors = terms.factors(divisor)
         what = self.site.during(f"the gradients of {self.label}")
         if plan.scatter and not terms.averaged:
             terms.transport.reduce_scatter(flat, plan.cuts, factors, out, what, spans)

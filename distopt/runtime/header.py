@@ -95,10 +95,18 @@ def _differ(values: np.ndarray) -> bool:
 def require_equal(control: Control, digests: np.ndarray, values: Mapping[str, Any], remedy: str) -> None:
     """Raise on every rank, naming the first of the `values` that differs, unless all their digests agree."""
     if _differ(digests):
-        everyone = control.exchange(
-            {name: str(value) for name, value in values.items()}, "the other ranks' values"
+        odd, (first, other) = first_two(
+            control, digests, {name: str(value) for name, value in values.items()}
         )
-        raise Disagreement(f"{_difference(everyone, control.group.ranks)} {remedy}")
+        ranks = control.group.ranks
+        raise Disagreement(f"{_difference([first, other], [ranks[0], ranks[odd]])} {remedy}")
+
+
+def first_two(control: Control, digests: np.ndarray, value: Any) -> tuple[int, tuple[Any, Any]]:
+    """The first rank whose digest is not the first's, and both their values. All ranks' might not fit."""
+    odd = int(np.argmax(digests != digests[0]))
+    everyone = control.exchange(value if control.group.rank in (0, odd) else None, "the other ranks' values")
+    return odd, (everyone[0], everyone[odd])
 
 
 def _difference(everyone: Sequence[Mapping[str, str]], ranks: Sequence[int]) -> str:

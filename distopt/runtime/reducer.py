@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,21 @@ from distopt.plan import BucketPlan
 from distopt.runtime.memory import Form
 from distopt.runtime.site import Site
 from distopt.transport import Transport
+
+
+@dataclass(frozen=True)
+class _Quotients(Sequence[float]):
+    """Worked out on demand: a collective reads one rank's, and a list for each bucket would grow with all."""
+
+    masses: Sequence[float]
+    divisor: float
+
+    def __len__(self) -> int:
+        return len(self.masses)
+
+    def __getitem__(self, index: Any) -> Any:
+        mass = self.masses[index]
+        return _Quotients(mass, self.divisor) if isinstance(index, slice) else mass / self.divisor
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,9 @@ class Terms:
     @property
     def mass(self) -> float:
         return self.masses[self.transport.group.rank]
+
+    def factors(self, divisor: float) -> Sequence[float]:
+        return _Quotients(self.masses, divisor)
 
     @property
     def alone(self) -> bool:

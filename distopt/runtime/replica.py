@@ -12,6 +12,7 @@ from torch import Tensor
 from distopt._compat.tensors import buffer_tables, copy_each
 from distopt.errors import DistoptError
 from distopt.runtime.bucket import Bucket
+from distopt.runtime.header import first_two
 from distopt.runtime.site import Site, digest
 
 _MESSAGE_BYTES = 32 << 20
@@ -101,9 +102,11 @@ def compare_weights(site: Site, named: dict[str, Tensor]) -> DistoptError | None
     digests = site.control.post_rows(np.array([digest(prints)], np.uint64), what)()
     if (digests == digests[0]).all():
         return None
-    everyone = site.control.exchange(prints, what)
-    name = next(name for name in prints if any(other[name] != everyone[0][name] for other in everyone))
-    odd = [rank for rank, other in enumerate(everyone) if other[name] != everyone[0][name]]
+    _, (first, other) = first_two(site.control, digests, prints)
+    name = next(name for name in prints if first[name] != other[name])
+    odd = [
+        rank for rank, theirs in enumerate(site.control.exchange(prints[name], what)) if theirs != first[name]
+    ]
     return DistoptError(
         f"The replicas differ: {name} on {site.ranks(odd)} is not that on {site.ranks([0])}. "
         "Change weights and `.grad` alike on all ranks. "

@@ -131,7 +131,7 @@ class FlatUpdater(Updater):
         self._labels = np.zeros(len(specs), np.int64)
         self._calls = Recent()
         if plan.sharded:
-            self._pieces = plan.pieces(self.start, self.stop)
+            self._pieces = plan.pieces(self.start, *plan.owned(site.rank), self.stop)
         else:
             whole = (Piece(index, slot.start, slot.stop, site.rank) for index, slot in enumerate(plan.slots))
             self._pieces = [piece for piece in whole if piece.start < piece.stop]

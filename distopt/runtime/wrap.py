@@ -60,7 +60,7 @@ def wrap(
     params = sorted(module.parameters(), key=lambda param: not param.requires_grad)
     device = params[0].device if params and not params[0].is_meta else torch.device("cpu")
     team = startup.find_team(process_group or (ddp.process_group if ddp else None), device)
-    control = Control(Group(team.ranks, team.index, "gloo", _timeout(strategy, team)))
+    control = Control(Group(team.ranks, team.index, "gloo", _timeout(strategy, team), mesh=False))
     try:
         inventory, assembly = _agree(model, optimizer, strategy, comm_hook, team, control, device)
         plan = together(control, lambda: assembly.plan(inventory))
@@ -69,9 +69,12 @@ def wrap(
         raise
     for warning in assembly.chain.job.warnings if team.index == 0 else ():
         warnings.warn(warning, stacklevel=2)
-    data = Group(team.ranks, team.index, team.backend, control.group.timeout_s)
+    data = Group(
+        team.ranks, team.index, team.backend, control.group.timeout_s, "collective" not in assembly.transport
+    )
     site = Site(assembly.chain, control, data, assembly.transport, device)
     with torch.no_grad(), site.all_or_nothing():
+        site.transport.prime(device)
         buffers = replica.Buffers(module, inventory.ignored).named()
         tensors = [*inventory.shared_parameters().values(), *buffers.values()]
         replica.broadcast(site, tensors, 0, "the first rank's weights")

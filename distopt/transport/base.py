@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from distopt.transport.group import Group, Message
@@ -62,6 +63,11 @@ class Transport(ABC):
     def broadcast(self, flat: Tensor, source: int, what: str) -> Pending:
         cuts = [0] * (source + 1) + [flat.numel()] * (self.group.size - source)
         return self.gather(flat, cuts, what)
+
+    def prime(self, device: torch.device) -> None:
+        """NCCL connects at the first collective and holds up the host for that, which a hook must not do."""
+        if self.group.backend != "gloo":
+            self.sum(torch.zeros(1, device=device), "all ranks to connect")
 
     def abort(self) -> None:
         self.group.abort()

@@ -4,12 +4,13 @@ Each collective is ordered after the work on the current stream, and `wait` orde
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from distopt._compat.distributed import all_gather_single, reduce_scatter_single
+from distopt.plan.ownership import few_owners
 from distopt.transport.base import Pending, Spans, Transport
 
 
@@ -17,12 +18,14 @@ def _even(cuts: Sequence[int]) -> bool:
     return isinstance(cuts, range)
 
 
-def _parts(flat: Tensor, cuts: Sequence[int]) -> list[tuple[int, Tensor]]:
-    return [(owner, flat[start:stop]) for owner, (start, stop) in enumerate(pairwise(cuts)) if start < stop]
+def _parts(flat: Tensor, cuts: Sequence[int]) -> list[tuple[int, Tensor]] | None:
+    """Each owner's part, or None if there are too many for a collective each."""
+    owners = few_owners(cuts)
+    return None if owners is None else [(owner, flat[cuts[owner] : cuts[owner + 1]]) for owner in owners]
 
 
 class Collective(Transport):
-    """Sums in the type that travels. Unequal parts take one collective per owner."""
+    """Sums in the type that travels. Unequal parts take a collective each or, if many, an all-reduce."""
 
     def _weigh(self, flat: Tensor, factors: Sequence[float]) -> None:
         factor = factors[self.group.rank]
@@ -47,11 +50,12 @@ class Collective(Transport):
             # NCCL allows the result to be the rank's own part of the input.
             result = out if out.dtype == flat.dtype else own
             group.start(what, reduce_scatter_single, result, flat).wait()
+        elif (parts := _parts(flat, cuts)) is not None:
+            result = own
+            Pending(group.start(what, dist.reduce, part, group_dst=owner) for owner, part in parts).wait()
         else:
             result = own
-            Pending(
-                group.start(what, dist.reduce, part, group_dst=owner) for owner, part in _parts(flat, cuts)
-            ).wait()
+            self.sum(flat, what)
         if result is not out:
             out.copy_(result)
 
@@ -66,9 +70,15 @@ class Collective(Transport):
         if _even(cuts):
             own = flat[cuts[group.rank] : cuts[group.rank + 1]]
             return Pending([group.start(what, all_gather_single, flat, own)])
-        return Pending(
-            group.start(what, dist.broadcast, part, group_src=owner) for owner, part in _parts(flat, cuts)
-        )
+        if (parts := _parts(flat, cuts)) is not None:
+            return Pending(group.start(what, dist.broadcast, part, group_src=owner) for owner, part in parts)
+        # As integers, a part keeps every bit when the other ranks' zeros are added to it.
+        words = flat.new_zeros(-(-flat.nbytes // 8), dtype=torch.int64)
+        whole, place = words.view(flat.dtype)[: len(flat)], slice(cuts[group.rank], cuts[group.rank + 1])
+        whole[place] = flat[place]
+        self.sum(words, what)
+        flat.copy_(whole)
+        return Pending()
 
     def sum(self, small: Tensor, what: str) -> None:
         if small.numel():

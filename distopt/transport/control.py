@@ -2,18 +2,16 @@
 
 import pickle
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from distopt._compat.distributed import all_gather_single
 from distopt.transport.base import Pending
 from distopt.transport.group import Group
+from distopt.transport.tree import Rows, Tree, merge_rows, merge_runs
 
-# Up to this many ranks, messages go straight to each peer: that is quicker, and a timeout can name the peer.
-DIRECT_RANKS = 16
 _ROWS, _OBJECTS = range(2)
 
 
@@ -26,19 +24,21 @@ class Control:
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        # Among a few ranks, it is quicker to send to each peer, and a timeout can name the culprit.
+        self._tree = Tree(group) if group.lazy else None
 
     def post_rows(self, row: np.ndarray, what: str) -> Callable[[], np.ndarray]:
         """Every rank's `row`, stacked. The rows have one shape and dtype."""
         group = self.group
+        if self._tree is not None:
+            merged = self._tree.post(Rows.of(_bytes(row).numpy()[None]), merge_rows, what)
+            return cache(lambda: merged().table().view(row.dtype).reshape(group.size, *row.shape))
         rows = np.empty((group.size, *row.shape), row.dtype)
         rows[group.rank] = row
         parts = _bytes(rows).view(group.size, -1)
         own = parts[group.rank]
-        if group.size <= DIRECT_RANKS:
-            messages = [group.receive(parts[peer], peer, _ROWS, what) for peer in group.peers()]
-            messages += [group.send(own, peer, _ROWS, what) for peer in group.peers()]
-        else:
-            messages = [group.start(what, all_gather_single, parts.view(-1), own.clone())]
+        messages = [group.receive(parts[peer], peer, _ROWS, what) for peer in group.peers()]
+        messages += [group.send(own, peer, _ROWS, what) for peer in group.peers()]
 
         def result() -> np.ndarray:
             Pending(messages).wait()
@@ -49,19 +49,17 @@ class Control:
     def post_maximum(self, values: np.ndarray, what: str) -> Callable[[], np.ndarray]:
         """The largest of the ranks' integers, element by element."""
         values = values.astype(np.int32)
-        if self.group.size <= DIRECT_RANKS:
-            rows = self.post_rows(values, what)
-            return lambda: rows().max(axis=0)
-        message = self.group.start(what, dist.all_reduce, torch.from_numpy(values), op=dist.ReduceOp.MAX)
-
-        def result() -> np.ndarray:
-            message.wait()
-            return values
-
-        return result
+        if self._tree is not None:
+            return self._tree.post(values, np.maximum.reduce, what)
+        rows = self.post_rows(values, what)
+        return lambda: rows().max(axis=0)
 
     def exchange(self, value: Any, what: str) -> list[Any]:
-        """Every rank's `value`."""
+        """Every rank's `value`. Equal ones may be one object."""
+        if self._tree is not None:
+            runs = self._tree.post([(pickle.dumps(value), 1)], merge_runs, what)()
+            loads = cache(pickle.loads)
+            return [item for pickled, count in runs for item in [loads(pickled)] * count]
         data = np.frombuffer(pickle.dumps(value), np.uint8)
         longest = self.post_maximum(np.array([len(data)]), what)()[0]
         rows = self.post_rows(np.pad(data, (0, longest - len(data))), what)()

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -16,15 +17,24 @@ from distopt.errors import CommunicationError
 from distopt.transport.rendezvous import fresh_name, may_be_restarted
 
 _created: Counter[tuple[int, ...]] = Counter()
-_UNUSED_TAG = 99
+_GREETING_TAG, _UNUSED_TAG = 98, 99
+# Up to this many ranks, Gloo may as well connect each to all the others.
+MESH_RANKS = 16
 
 
 class Group:
-    """The same ranks as a user's group, with connections of their own. `rank` is a position among them."""
+    """The same ranks as a user's group, with connections of their own. `rank` is a position among them.
 
-    def __init__(self, ranks: Sequence[int], rank: int, backend: str, timeout_s: float) -> None:
+    Without `mesh`, a rank talks to few of the others, so a large Gloo group connects only those that do.
+    """
+
+    def __init__(
+        self, ranks: Sequence[int], rank: int, backend: str, timeout_s: float, mesh: bool = True
+    ) -> None:
         self.ranks, self.rank, self.size = list(ranks), rank, len(ranks)
         self.backend, self.timeout_s = backend, timeout_s
+        self.mesh, self.lazy = mesh, not mesh and backend == "gloo" and self.size > MESH_RANKS
+        self._connected: set[int] = set()
         self.handle: Any = None
         if self.size > 1:
             key = tuple(ranks)
@@ -35,7 +45,20 @@ class Group:
             with self.awaiting("all ranks to call wrap()"):
                 if may_be_restarted():
                     name = "distopt-" + fresh_name(default_store(), name, rank, self.size, timeout_s)
-                self.handle = new_named_group(self.ranks, backend, name, timedelta(seconds=timeout_s))
+                timeout = timedelta(seconds=timeout_s)
+                self.handle = new_named_group(self.ranks, backend, name, timeout, self.lazy)
+            if self.lazy:
+                self._greet_neighbours()
+
+    def _greet_neighbours(self) -> None:
+        """Gives `abort` connections to break. They form a ring, so that it reaches every rank."""
+        tokens, what = torch.zeros(2, device="cpu"), "all ranks to call wrap()"
+        messages = [
+            self.receive(tokens[:1], (self.rank - 1) % self.size, _GREETING_TAG, what),
+            self.send(tokens[1:], (self.rank + 1) % self.size, _GREETING_TAG, what),
+        ]
+        for message in messages:
+            message.wait()
 
     def peers(self) -> list[int]:
         """The other ranks, starting after this one, so that not all ranks send to the same one first."""
@@ -43,11 +66,15 @@ class Group:
 
     def send(self, tensor: Tensor, peer: int, tag: int, what: str) -> "Message":
         with self.awaiting(what, peer):
-            return Message(self, self.handle.send([tensor], peer, tag), what, peer)
+            work = self.handle.send([tensor], peer, tag)
+        self._connected.add(peer)
+        return Message(self, work, what, peer)
 
     def receive(self, tensor: Tensor, peer: int, tag: int, what: str) -> "Message":
         with self.awaiting(what, peer):
-            return Message(self, self.handle.recv([tensor], peer, tag), what, peer)
+            work = self.handle.recv([tensor], peer, tag)
+        self._connected.add(peer)
+        return Message(self, work, what, peer)
 
     def start(self, what: str, collective: Any, *args: Any, **options: Any) -> "Message":
         """Begin one of torch.distributed's collectives."""
@@ -60,7 +87,7 @@ class Group:
             yield
         except RuntimeError as error:
             who = "another rank" if peer is None else f"rank {self.ranks[peer]}"
-            if "time" in str(error).lower() and "closure" not in str(error):
+            if re.search("timed? ?out", str(error), re.IGNORECASE) and "closure" not in str(error):
                 verdict = (
                     f"{who} did not answer within {self.timeout_s:g} s. Check that every rank makes the same "
                     "calls; if one is only slow, raise `timeout_s`."
@@ -73,15 +100,19 @@ class Group:
 
     def abort(self) -> None:
         """Break the connections, so that whoever waits on them fails now and not at the timeout."""
-        if self.handle is None:
+        handle = self.handle
+        if handle is None:
             return
         if self.backend != "gloo":
-            self.handle.abort()
+            # If NCCL cannot stop in time either, the error that led here is still the one to show.
+            with contextlib.suppress(RuntimeError):
+                handle.abort()
             return
         # Gloo has no abort, but closes all its connections when a receive times out.
-        for peer in self.peers():
+        # A receive would wait for a connection that is not there yet.
+        for peer in list(self._connected) if self.lazy else self.peers():
             with contextlib.suppress(RuntimeError):
-                self.handle.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                handle.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
         if self.handle is not None and dist.is_initialized() and is_registered(self.handle):

@@ -1,8 +1,10 @@
 """For `sharded.group_size`: every group of consecutive ranks divides a buffer at the same cuts."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from distopt.transport.base import Pending, Spans, Transport
@@ -25,7 +27,7 @@ class Grouped(Transport):
         super().__init__(group)
         index, self.position = divmod(group.rank, size)
         self.members, self.relay = slice(index * size, (index + 1) * size), relay
-        options = (group.backend, group.timeout_s)
+        options = (group.backend, group.timeout_s, group.mesh)
         self.whole = connect(group)
         self.within = connect(Group(group.ranks[self.members], self.position, *options))
         self.across = connect(Group(group.ranks[self.position :: size], index, *options))
@@ -61,10 +63,15 @@ class Grouped(Transport):
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
         """Cuts that have a part for every rank pay no heed to the groups."""
         if len(cuts) > self.group.size:
-            return self.whole.gather(flat, cuts, what)
+            self.whole.gather(flat, cuts, what).wait()
+            return Pending()
         if self.relay and len(own := self._own(flat, cuts)):
             self.across.broadcast(own, 0, what).wait()
-        return self.within.gather(flat, cuts, what)
+        pending = self.within.gather(flat, cuts, what)
+        if self.group.backend != "gloo":
+            # One communicator's work must be ordered before another's starts. The host does not wait.
+            pending.wait()
+        return pending
 
     def broadcast(self, flat: Tensor, source: int, what: str) -> Pending:
         return self.whole.broadcast(flat, source, what)
@@ -73,9 +80,17 @@ class Grouped(Transport):
         # A back end may add in another order in each group, and the groups would then drift apart.
         self.whole.sum(small, what)
 
-    def abort(self) -> None:
+    def prime(self, device: torch.device) -> None:
         for transport in (self.whole, self.within, self.across):
-            transport.abort()
+            transport.prime(device)
+
+    def abort(self) -> None:
+        # NCCL frees memory as it aborts, which waits for the kernels of the other communicators.
+        threads = [threading.Thread(target=part.abort) for part in (self.whole, self.within, self.across)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
     def close(self) -> None:
         for transport in (self.whole, self.within, self.across):

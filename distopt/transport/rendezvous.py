@@ -31,7 +31,7 @@ def fresh_name(store: dist.Store, topic: str, rank: int, size: int, timeout_s: f
         if time.monotonic() > deadline:
             raise dist.DistStoreError("Timed out waiting for the other ranks.")
         store.wait(keys, timeout)
-        for theirs in set(map(store.get, keys)) - answered:
+        for theirs in set(store.multi_get(keys)) - answered:
             store.set(f"answer/{theirs.decode()}", token)
             answered.add(theirs)
         time.sleep(0.005)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distopt
 from distopt.runtime.memory import Scratch
-from distopt.transport import control
+from distopt.transport import group
 from distopt.transport.p2p import PointToPoint
 from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import MODES, OVERLAP, Net, Pair, batch, bits, build, loss_of
@@ -198,9 +198,9 @@ def test_gradients_by_autograd_grad_are_left_alone(mode):
 @modes
 @pytest.mark.parametrize("variant", ["no_thread", "many_ranks"])
 def test_the_paths_of_accelerators_and_of_large_jobs(mode, variant):
-    """NCCL's tasks are issued without a thread, and many ranks exchange headers by collectives."""
+    """NCCL's tasks are issued without a thread, and many ranks pass headers along a tree."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(control, "DIRECT_RANKS", 1 if variant == "many_ranks" else 16)
+        patch.setattr(group, "MESH_RANKS", 1 if variant == "many_ranks" else 16)
         pair = Pair(MODES[mode] | TINY | {"transport": "collective", "lars": True})
         pair.optimizer._pipeline.site.lane.threaded = variant != "no_thread"
         # Without a thread, Gloo blocks the host where NCCL would not, so there all ranks must use the same.
