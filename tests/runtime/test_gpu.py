@@ -1,68 +1,239 @@
-"""On a GPU: stream ordering, no host synchronisation, and NCCL's own collectives on one rank."""
+"""On GPUs: stream ordering, no host synchronisation, and real NCCL on 1, 2 and 4 of them.
+
+DISTOPT_REHEARSE_GPU=1 runs the same bodies on the CPU over Gloo. That checks the tests, and no GPU code.
+"""
+
+import contextlib
+import os
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import distopt
-from distopt.transport import Group
+from distopt._compat.distributed import new_named_group
+from distopt.plan import Policy, ownership
+from distopt.runtime import site
+from distopt.runtime.updater import FlatUpdater
+from distopt.transport import Group, connect
 from distopt.transport.collective import Collective
 from tests.ranks import on_ranks, rank
-from tests.runtime.oracle import MODES, OPTIMIZERS, Pair, batch, build
+from tests.runtime.oracle import MODES, OPTIMIZERS, SMALL_BUCKETS, Pair, batch, build
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+REHEARSAL = bool(os.environ.get("DISTOPT_REHEARSE_GPU"))
+BACKEND = "gloo" if REHEARSAL else "nccl"
+COLLECTIVE = {"transport": "collective"}
 LATE = {"clip": {"max_norm": 0.5}, "precision": {"loss_scale": "dynamic"}, "lars": True}
+modes = pytest.mark.parametrize("mode", MODES)
+
+
+def needs(count):
+    return pytest.mark.skipif(
+        not REHEARSAL and torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)"
+    )
+
+
+pytestmark = needs(1)
+
+
+def gpu(index=0):
+    return torch.device("cpu") if REHEARSAL else torch.device("cuda", index)
+
+
+def keep_busy(device):
+    """Queue a kernel of some milliseconds on the current stream."""
+    if not REHEARSAL:
+        with torch.cuda.device(device):
+            torch.cuda._sleep(10**7)
+
+
+def pair_on(device, strategy, optimizer="sgd", **options):
+    return Pair(COLLECTIVE | strategy, optimizer, build(dtype=torch.float32).to(device), **options)
 
 
 def loss_on_gpu(model, *key):
-    x, y = (tensor.cuda() for tensor in batch(*key, dtype=torch.float32))
+    x, y = (tensor.to(model.head.weight.device) for tensor in batch(*key, dtype=torch.float32))
     return (model(x) - y).square().mean()
 
 
-@on_ranks(1, 2)
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_busy_stream_does_not_change_the_result(optimizer, mode):
-    """Two ranks share the GPU over Gloo. Each gradient is queued behind a long kernel."""
-    pair = Pair(MODES[mode], optimizer, build(dtype=torch.float32).cuda())
-    for param in pair.module.parameters():
-        param.register_hook(lambda grad: torch.cuda._sleep(10**7) or grad.clone())
-    for step in range(3):
+def train(pair, steps=3):
+    for step in range(steps):
         pair.step(lambda model, other, step=step: loss_on_gpu(model, step, other))
 
 
-@on_ranks(1)
-@pytest.mark.parametrize("mode", MODES)
-def test_a_step_does_not_synchronise(mode):
-    model = build(dtype=torch.float32).cuda()
-    lr = torch.tensor(0.01, device="cuda")
-    original = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
-    optimizer = distopt.wrap(model, original, MODES[mode] | ({} if mode == "overlap" else LATE))
-    x, y = (tensor.cuda() for tensor in batch(rank(), dtype=torch.float32))
+def delay_gradients(pair):
+    for param in pair.module.parameters():
+        param.register_hook(lambda grad: keep_busy(grad.device) or grad.clone())
+
+
+@contextlib.contextmanager
+def nccl_on_one_rank():
+    """One rank has nothing to shard or to send. This makes it do both, and yields the collectives' names."""
+    started, start = [], Group.start
+
+    def connected(choice, group):
+        if "collective" not in choice:
+            return connect(choice, group)
+        group.handle = new_named_group([0], BACKEND, "one", timedelta(seconds=60), False)
+        return Collective(group)
+
+    def noting(self, what, collective, *args, **options):
+        started.append(collective.__name__)
+        return start(self, what, collective, *args, **options)
+
+    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1)
     try:
-        for step in range(4):
-            torch.cuda.set_sync_debug_mode("error" if step else "default")
-            optimizer.backward((model(x) - y).square().mean())
-            optimizer.step()
-            optimizer.zero_grad()
-            lr.mul_(0.9)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(site, "connect", connected)
+            patch.setattr(Group, "start", noting)
+            patch.setattr(Policy, "sharded", property(lambda policy: policy.shares is not None))
+            yield started
     finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert optimizer.last_step.update_count == 4
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def nccl_on_all_ranks():
+    """Beside the pool's Gloo group. The current device stays the first, as in a script that never sets it."""
+    group = dist.new_group(backend=BACKEND)
+    yield group
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@on_ranks(1, 2)
+@modes
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_lane_waits_for_a_late_gradient(optimizer, mode):
+    """Two ranks share the GPU over Gloo."""
+    pair = pair_on(gpu(), MODES[mode], optimizer)
+    delay_gradients(pair)
+    train(pair)
 
 
 @on_ranks(1)
-@pytest.mark.parametrize("cuts", [range(0, 129, 128), (0, 128)], ids=["even", "by owner"])
-def test_nccl_takes_the_collective_transports_calls(cuts):
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    group = Group([0], 0, "nccl", 60)
-    group.handle = dist.group.WORLD
-    transport, flat, out = (
-        Collective(group),
-        torch.arange(128.0, device="cuda"),
-        torch.empty(128, device="cuda"),
-    )
-    transport.reduce_scatter(flat.clone(), cuts, [0.5], out, "a test")
-    transport.gather(out, cuts, "a test").wait()
-    assert torch.equal(out, flat / 2)
-    dist.destroy_process_group()
+@pytest.mark.parametrize("mode", ["overlap", "forward"])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_late_update_keeps_its_gradients_and_holds_up_the_forward(own_stream, mode):
+    """The host runs ahead, and overwrites whatever memory the allocator will hand out."""
+    apply, device = FlatUpdater.apply, gpu()
+    stream = torch.cuda.stream(torch.cuda.Stream()) if own_stream and not REHEARSAL else None
+    with nccl_on_one_rank(), pytest.MonkeyPatch.context() as patch, stream or contextlib.nullcontext():
+        patch.setattr(FlatUpdater, "apply", lambda *args: keep_busy(device) or apply(*args))
+        pair = pair_on(device, MODES[mode])
+        x, y = (tensor.to(device) for tensor in batch(0, dtype=torch.float32))
+
+        def litter(_):
+            for param in pair.reference.parameters():
+                torch.full_like(param, torch.nan)
+
+        for param in pair.module.parameters():
+            param.register_hook(litter)
+        for _ in range(4):
+            (pair.model(x) - y).square().mean().backward()
+            pair.optimizer.step()
+            pair.optimizer.zero_grad()
+            litter(None)
+        for _ in range(4):
+            pair.follow([(pair.reference(x) - y).square().mean()])
+        pair.check()
+        pair.optimizer.close()
+
+
+@on_ranks(1)
+@modes
+def test_a_step_over_nccl_does_not_synchronise(mode):
+    device, debug = gpu(), str if REHEARSAL else torch.cuda.set_sync_debug_mode
+    model, lr = build(dtype=torch.float32).to(device), torch.tensor(0.01, device=device)
+    x, y = (tensor.to(device) for tensor in batch(0, dtype=torch.float32))
+    strategy = SMALL_BUCKETS | COLLECTIVE | MODES[mode] | ({} if mode == "overlap" else LATE)
+    with nccl_on_one_rank() as started:
+        optimizer = distopt.wrap(model, torch.optim.AdamW(model.parameters(), lr=lr, fused=True), strategy)
+        try:
+            for step in range(4):
+                debug("error" if step else "default")
+                optimizer.backward((model(x) - y).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                lr.mul_(0.9)
+            # The check can fail.
+            with contextlib.nullcontext() if REHEARSAL else pytest.raises(RuntimeError, match="synchroniz"):
+                lr.item()
+        finally:
+            debug("default")
+        assert optimizer.last_step.update_count == 4 and started
+        optimizer.close()
+
+
+@on_ranks(1)
+@modes
+def test_one_rank_trains_through_nccls_own_collectives(mode):
+    with nccl_on_one_rank() as started:
+        pair = pair_on(gpu(), MODES[mode])
+        delay_gradients(pair)
+        train(pair)
+        pair.optimizer.close()
+    assert any("reduce_scatter" in name for name in started) == (mode not in ("plain", "stage1"))
+    assert any("all_gather" in name for name in started) == (mode != "plain")
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("way", ["even", "by owner", "many owners"])
+def test_nccl_takes_each_kind_of_cuts_and_can_be_aborted(way, dtype):
+    cuts = range(0, 129, 128) if way == "even" else (0, 128)
+    flat, out = torch.arange(128, dtype=dtype, device=gpu()), torch.empty(128, device=gpu())
+    with nccl_on_one_rank(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ownership, "FEW_OWNERS", 0 if way == "many owners" else 1)
+        transport = site.connect("collective", Group([0], 0, BACKEND, 60))
+        transport.reduce_scatter(flat.clone(), cuts, [0.5], out, "a test")
+        transport.gather(out, cuts, "a test").wait()
+        assert torch.equal(out, flat.float() / 2)
+        transport.abort()
+        transport.close()
+
+
+@needs(2)
+@on_ranks(2)
+@modes
+@pytest.mark.parametrize("share", [1, 3])
+def test_two_gpus_match_one_process_beside_the_models_own_collectives(share, mode):
+    strategy = MODES[mode] | {"lars": True}
+    if mode != "plain":
+        strategy["ranks"] = {0: {"sharded": {"share": share}}}
+    with nccl_on_all_ranks() as group:
+        pair = pair_on(gpu(rank()), strategy, process_group=group)
+        delay_gradients(pair)
+        counts = torch.ones(1, device=gpu(rank()))
+        dist.all_reduce(counts, group=group)
+        # In mid-backward, as SyncBatchNorm does.
+        pair.module.second.weight.register_hook(lambda _: dist.all_reduce(counts, group=group))
+        train(pair)
+        assert counts.item() == 2**4
+        pair.optimizer.close()
+
+
+@needs(2)
+@on_ranks(2)
+def test_a_failure_on_one_gpu_ends_the_wait_on_the_other():
+    with nccl_on_all_ranks() as group, pytest.MonkeyPatch.context() as patch:
+        pair = pair_on(gpu(rank()), MODES["overlap"] | {"timeout_s": 3600}, process_group=group)
+        train(pair, 1)
+        if rank():
+            patch.setattr(FlatUpdater, "apply", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError if rank() else distopt.CommunicationError):
+            train(pair, 1)
+        pair.optimizer.close()
+
+
+@needs(4)
+@on_ranks(4)
+@pytest.mark.parametrize("into", ["backward", "forward"])
+def test_four_gpus_in_groups(into):
+    strategy = {"sharded": {"group_size": 2}, "overlap": {"into": into}, "lars": True}
+    with nccl_on_all_ranks() as group:
+        pair = pair_on(gpu(rank()), strategy, "adamw", process_group=group)
+        delay_gradients(pair)
+        train(pair)
+        pair.optimizer.close()
