@@ -31,6 +31,6 @@ def convert(file: str, world_size: int | None) -> None:
         path.write_text(text, encoding="utf-8")
         strategy = Strategy(path)
     sharded = resolve(strategy, [Place(0, 0, 0)], 1).settings[0].sharded
-    size = world_size or getattr(sharded, "group_size", None) or 2
+    size = world_size or (sharded.group_size if sharded else None) or 2
     chain_for(strategy, size, size)
     click.echo(text, nl=False)

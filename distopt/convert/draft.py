@@ -95,7 +95,7 @@ class Draft:
         node = self.strategy
         for step in parents:
             node = node.value.setdefault(step, Node({}, where))
-        node.value[last] = Node(value, where)
+        node.value[last] = _as_node(value, where)
         self.origins[_path(target)] = [key for key in keys if self.node(key) is not None]
         self._accounted.update(map(_path, keys))
 
@@ -160,6 +160,14 @@ class Draft:
                 if _is_off(node.plain()) and kind is not Kind.NEEDLESS:
                     kind, text = _OFF
                 yield Note(kind, path, node, text)
+
+
+def _as_node(value: Any, where: str) -> Node:
+    if isinstance(value, dict):
+        value = {key: _as_node(item, where) for key, item in value.items()}
+    elif isinstance(value, list):
+        value = [_as_node(item, where) for item in value]
+    return Node(value, where)
 
 
 def as_mapping(value: Any) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def _entry(draft: Draft, path: Path, node: Node) -> Iterator[str]:
         for key, child in node.value.items():
             yield from _entry(draft, (*path, key), child)
     else:
-        value = _word(node.value) if isinstance(node.value, str) else _json(node.value)
+        value = _word(node.value) if isinstance(node.value, str) else _json(node.plain())
         yield f"{start} {value}  # {', '.join(draft.origins[path]) or 'The default there.'}"
 
 
