@@ -1,0 +1,362 @@
+"""`DistoptStrategy` trains what Lightning's own DDP trains."""
+
+import re
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.plugins import TorchSyncBatchNorm
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+
+import distopt
+from tests.docs.examples import runs
+from tests.integrations.lightning_runs import (
+    Regression,
+    Started,
+    fitted,
+    fp16,
+    hooks,
+    one_device,
+    trainer_for,
+)
+from tests.ranks import on_ranks, rank
+from tests.runtime.oracle import (
+    FORWARD,
+    MODES,
+    OPTIMIZERS,
+    OVERLAP,
+    STAGE_2,
+    assert_replicas_identical,
+    assert_same_weights,
+    build,
+    count_sent_bytes,
+)
+
+CLIPPABLE = [mode for name, mode in MODES.items() if name != "overlap"]
+SCALED = {"precision": {"loss_scale": "dynamic"}}
+KEPT = [MODES["plain"], MODES["stage1"]]
+
+
+def compare(strategies, make=Regression, baseline=None, **options):
+    expected = fitted(baseline, make(), **options)
+    for strategy in strategies:
+        module = fitted(strategy, make(), **options)
+        assert_same_weights(module, expected)
+        assert_replicas_identical(module)
+    return expected
+
+
+def distance(module, other):
+    pairs = zip(module.parameters(), other.parameters(), strict=True)
+    return torch.cat([(a.double() - b.double()).flatten() for a, b in pairs]).norm()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    "optimizer, scheduler, window",
+    [("sgd", "step", 1), ("sgd", "step", 3), ("adamw", "epoch", 2), ("sgd", "plateau", 2)],
+)
+def test_schedulers_and_windows_of_which_the_last_is_short(optimizer, scheduler, window):
+    options = {"accumulate_grad_batches": window, "max_epochs": 3, "limit_val_batches": 1}
+    expected = compare(MODES.values(), lambda: Regression(optimizer, scheduler), **options)
+    (group,) = expected.trainer.optimizers[0].param_groups
+    assert group["lr"] != group.get("initial_lr", 0.05)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("window", [1, 3])
+def test_clipping_by_norm(window):
+    expected = compare(CLIPPABLE, gradient_clip_val=0.1, accumulate_grad_batches=window)
+    assert distance(expected, fitted(None, Regression(), accumulate_grad_batches=window)) > 0.05
+    own = fitted(FORWARD | {"clip": {"max_norm": 0.1}}, Regression(), accumulate_grad_batches=window)
+    assert_same_weights(own, expected)
+
+
+@on_ranks(2)
+def test_clipping_by_value():
+    expected = compare(KEPT, gradient_clip_val=0.01, gradient_clip_algorithm="value")
+    assert distance(expected, fitted(None, Regression())) > 0.05
+
+
+@on_ranks(2)
+def test_a_window_that_grows():
+    compare([STAGE_2, OVERLAP], callbacks=[GradientAccumulationScheduler({0: 1, 1: 3})])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("strategy, holds", [(STAGE_2, False), (STAGE_2 | {"overlap": True}, True)])
+def test_stage_2_holds_no_local_gradient_inside_a_window_unless_it_must(strategy, holds):
+    seen = []
+
+    def look(trainer, module, *_):
+        assert trainer.model is module
+        seen.append((module.net.head.bias.grad.record.local is not None, sent["data"]))
+
+    with count_sent_bytes() as sent:
+        options = {"accumulate_grad_batches": 3, "max_steps": 1}
+        fitted(strategy, Regression(), callbacks=[hooks(on_after_backward=look)], **options)
+    assert seen[0][0] == seen[1][0] == holds
+    assert (seen[0][1] == seen[1][1]) == holds
+
+
+@on_ranks(2)
+def test_bf16_mixed():
+    def make():
+        return Regression(dtype=torch.float32)
+
+    # One update: after it, a difference in the last bit of a weight could round to another bf16 number.
+    options = {"precision": "bf16-mixed", "accumulate_grad_batches": 3}
+    expected = compare(MODES.values(), make, max_steps=1, **options)
+    assert distance(expected, fitted(None, make(), max_steps=1, accumulate_grad_batches=3)) > 1e-4
+    options["gradient_clip_val"] = 0.1
+    expected = fitted(None, make(), **options)
+    for strategy in CLIPPABLE:
+        assert distance(fitted(strategy, make(), **options), expected) < 0.01 * moved(expected)
+
+
+def moved(module):
+    return distance(module, build(dtype=torch.float32))
+
+
+@on_ranks(2)
+def test_bf16_true():
+    options = {"precision": "bf16-true", "accumulate_grad_batches": 2}
+    expected = fitted(None, Regression(), **options)
+    for strategy in MODES.values():
+        module = fitted(strategy, Regression(), **options)
+        assert module.net.head.weight.dtype == torch.bfloat16
+        assert distance(module, expected) < 0.06 * moved(expected)
+        assert_replicas_identical(module)
+    exact = fitted(None, Regression(), accumulate_grad_batches=2)
+    with_masters = fitted(STAGE_2 | {"precision": {"master_weights": True}}, Regression(), **options)
+    assert distance(with_masters, exact) < distance(expected, exact)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("scale", [2.0**10, 2.0**20], ids=["fits", "overflows at first"])
+def test_fp16_with_lightnings_scaler_or_the_strategys_scale(scale):
+    def run(strategy):
+        options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "max_epochs": 4}
+        return fitted(strategy, Regression(dtype=torch.float32), plugins=[fp16(scale)], **options)
+
+    expected = run(None)
+    final = expected.trainer.scaler.get_scale()
+    assert (final < scale) == (scale > 2**16) and moved(expected) > 0.05
+    for strategy in KEPT:
+        module = run(strategy)
+        assert distance(module, expected) < 0.002 * moved(expected)
+        assert module.trainer.scaler.get_scale() == final
+    for strategy in CLIPPABLE:
+        module = run(strategy | {"precision": {"loss_scale": {"init": scale}}})
+        assert distance(module, expected) < 0.002 * moved(expected)
+        assert module.trainer.optimizers[0].last_step.loss_scale == final
+        assert module.trainer.scaler.get_scale() == scale
+
+
+@on_ranks(2)
+def test_a_loss_scale_changes_no_window():
+    compare([mode | SCALED for mode in CLIPPABLE], accumulate_grad_batches=3)
+
+
+class Normalised(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.BatchNorm1d(7).double(), self.net)
+
+
+@on_ranks(2)
+def test_batch_norm_validates_alike():
+    ours, theirs = (fitted(each, Normalised(), limit_val_batches=2) for each in (FORWARD, None))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(ours.trainer.callback_metrics, theirs.trainer.callback_metrics)
+
+
+@on_ranks(2)
+def test_layers_that_sync_batchnorm_replaces_are_trained():
+    """On a CPU, SyncBatchNorm runs only in eval mode, and DDP does not take it at all."""
+    kinds = []
+    look = hooks(on_train_start=lambda _, module: kinds.append(type(module.net[0])))
+    module = fitted(FORWARD, Normalised().eval(), plugins=[TorchSyncBatchNorm()], callbacks=[look])
+    assert kinds == [nn.SyncBatchNorm] and not isinstance(module.net[0], nn.SyncBatchNorm)
+    assert_same_weights(module, fitted(None, Normalised().eval()))
+
+
+class Branching(Regression):
+    def training_step(self, batch, index):
+        return nn.functional.mse_loss(self.net(batch[0], extra=index % 3 > rank()), batch[1])
+
+
+@on_ranks(2)
+def test_unused_parameters():
+    compare(MODES.values(), Branching, DDPStrategy(find_unused_parameters=True), accumulate_grad_batches=2)
+
+
+class Manual(Regression):
+    automatic_optimization = False
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        with optimizer.toggle_model(sync_grad=index % 2 == 0):
+            self.manual_backward(self.loss(batch))
+        if index % 2 == 0:
+            self.clip_gradients(optimizer, 0.3)
+            optimizer.step()
+            optimizer.zero_grad()
+            self.lr_schedulers().step()
+
+
+@on_ranks(2)
+def test_manual_optimization():
+    compare([*CLIPPABLE, STAGE_2 | SCALED], lambda: Manual(scheduler="epoch"))
+
+
+class Adversaries(Regression):
+    automatic_optimization = False
+
+    def __init__(self, toggles):
+        super().__init__()
+        self.critic, self.toggles = nn.Linear(3, 1).double(), toggles
+
+    def training_step(self, batch, index):
+        for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
+            if self.toggles:
+                self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(
+                sign * (self.critic(self.net(batch[0])) - self.critic(batch[1])).tanh().mean()
+            )
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return OPTIMIZERS["sgd"](self.net.parameters()), OPTIMIZERS["adam"](self.critic.parameters())
+
+
+@on_ranks(2)
+def test_two_optimizers():
+    compare(MODES.values(), lambda: Adversaries(True), DDPStrategy(find_unused_parameters=True))
+    compare(CLIPPABLE, lambda: Adversaries(False))
+    with pytest.raises(distopt.DistoptError, match="into: forward"):
+        fitted(OVERLAP, Adversaries(False))
+
+
+class Bare(Regression):
+    def configure_optimizers(self):
+        return None
+
+
+@on_ranks(2)
+def test_the_strategy_builds_the_optimizer():
+    block = {"optimizer": {"name": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
+    assert_same_weights(fitted(OVERLAP | block, Bare()), fitted(None, Regression()))
+
+
+@on_ranks(2)
+def test_a_compiled_module():
+    torch.compiler.reset()
+    graphs, module = [], Regression()
+    fitted(FORWARD, torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph.forward))
+    assert len(graphs) == 1
+    assert_same_weights(module, fitted(None, Regression()))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["stage2", "forward"])
+def test_one_trainer_fits_twice_and_then_the_module_is_free(mode):
+    def story(strategy):
+        module, trainer = (
+            Regression("adam"),
+            trainer_for(strategy, limit_val_batches=2, num_sanity_val_steps=1),
+        )
+        trainer.fit(module)
+        results = trainer.validate(module, verbose=False)
+        trainer.fit_loop.max_epochs = 3
+        trainer.fit(module)
+        results += trainer.test(module, verbose=False)
+        if rank() == 0:  # No hook is left that would wait for the other rank.
+            module.loss(module.data[:2]).backward()
+            assert module.net.head.bias.grad.any()
+        fitted(strategy, module.float().double())
+        return fitted(None, module), results
+
+    (ours, results), (theirs, expected) = story(MODES[mode]), story(None)
+    assert_same_weights(ours, theirs)
+    torch.testing.assert_close(results, expected)
+
+
+@on_ranks(2)
+def test_local_sgd_ends_with_one_model():
+    assert_replicas_identical(fitted({"local_sgd": {"steps": 4}}, Regression()))
+
+
+class Skipping(Regression):
+    def training_step(self, batch, index):
+        return None if index in (1, 4) else self.loss(batch)
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+@pytest.mark.parametrize("window", [1, 2])
+def test_one_device_where_a_step_may_return_none(window):
+    options = {"accumulate_grad_batches": window}
+    with one_device():
+        compare([OVERLAP], Skipping, "auto", **options)
+        compare([*CLIPPABLE, STAGE_2 | SCALED], Skipping, "auto", gradient_clip_val=0.3, **options)
+
+
+class OwnBackward(Regression):
+    def backward(self, loss):
+        LightningModule.backward(self, 2 * loss)
+
+
+class Sharing(Adversaries):
+    def configure_optimizers(self):
+        return OPTIMIZERS["sgd"](self.parameters()), OPTIMIZERS["sgd"](self.critic.parameters())
+
+
+class Ignoring(Regression):
+    _ddp_params_and_buffers_to_ignore = ("net.head.bias",)
+
+
+BY_VALUE = {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}
+REFUSALS = {
+    "Remove the block, and pass Trainer(accumulate_grad": ({"accumulate": {"steps": 2}}, Regression, {}),
+    "clips as well. Remove one": ({"clip": {"max_norm": 1}}, Regression, {"gradient_clip_val": 1}),
+    "could clip. Use `overlap: {into: forward}`": (OVERLAP, Regression, {"gradient_clip_val": 1}),
+    "consumed by sharded.stage: 2. Clip by norm": (STAGE_2, Regression, BY_VALUE),
+    "consumed by overlap. Add `precision: {loss_scale": (FORWARD, Regression, {"plugins": [fp16(8.0)]}),
+    "needs a single optimizer": (SCALED, lambda: Adversaries(True), {}),
+    "Lightning's own backward()": (SCALED, OwnBackward, {}),
+    "critic.weight is in several of the optimizers": ({}, lambda: Sharing(True), {}),
+    "tells DDP to ignore": ({}, Ignoring, {}),
+    "configure_optimizers() returned one as well": ({"optimizer": {"name": "sgd"}}, Regression, {}),
+    "Return one from configure_optimizers()": ({}, Bare, {}),
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals_come_before_the_first_batch_and_leave_no_hook(message):
+    strategy, make, options = REFUSALS[message]
+    module = make()
+    with pytest.raises(distopt.StrategyError, match=re.escape(message)):
+        fitted(strategy, module, callbacks=[hooks(on_fit_start=lambda *_: pytest.fail())], **options)
+    distopt.wrap(module, OPTIMIZERS["sgd"](module.parameters())).close()
+
+
+@on_ranks(2)
+@runs("docs/lightning.md", code="trainer.fit(module)")
+def test_the_example(code, tmp_path):
+    code = code.replaced({"devices=2": "devices=2, **options"})
+    options = {"accelerator": "cpu", "plugins": [Started()], "max_epochs": 2, "logger": False}
+    module = code.python(tmp_path, module=Regression(), options=options)["module"]
+    assert_same_weights(module, fitted(None, Regression(), gradient_clip_val=1.0, accumulate_grad_batches=4))
+
+
+@runs("docs/lightning.md", command="launch/train_lightning.py")
+def test_the_script_learns(command, tmp_path):
+    output = command.shell(tmp_path, {"--devices 2": "--devices 2 --epochs 1 --batches 40"})
+    first, last = map(float, re.findall(r"^step \d+: loss (\S+)", output, re.MULTILINE))
+    assert first > 4 and last < 3.3  # Guessing among some 90 characters gives 4.5.
+    assert torch.load(tmp_path / "checkpoints/lightning/last.ckpt")["global_step"] == 20
