@@ -108,6 +108,14 @@ class Layerwise:
         return w - lr * ratio * u
 
 
+def add_group(optimizer, group):
+    """`add_param_group`, after which the Adagrad of torch 2.9 would lack the state for the new parameters."""
+    optimizer.add_param_group(group)
+    if type(optimizer) is torch.optim.Adagrad:
+        added = optimizer.param_groups[-1]["params"]
+        optimizer.state.update(torch.optim.Adagrad(added, **optimizer.defaults).state)
+
+
 class Both(list):
     """A list of optimizers that one process steps in turn."""
 

@@ -11,6 +11,7 @@ from tests.runtime.oracle import (
     OPTIMIZERS,
     Both,
     Pair,
+    add_group,
     assert_same_weights,
     batch,
     bits,
@@ -175,7 +176,7 @@ def test_add_param_group_thaws_layers(optimizer, mode):
         for net, taker in ((pair.module, pair.optimizer), (pair.reference, pair.plain)):
             layer = getattr(net, name).requires_grad_()
             pair.reference.zero_grad()
-            taker.add_param_group({"params": layer.parameters(), "lr": 0.03})
+            add_group(taker, {"params": layer.parameters(), "lr": 0.03})
         pair.train(2, 2 + 2 * step)
     assert len(pair.optimizer.param_groups) == 3
 
