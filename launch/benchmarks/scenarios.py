@@ -24,7 +24,7 @@ class Scenario:
     measure: Literal["time", "memory", "traffic"] = "time"
     two_hosts: bool = False
     ranks: int = 2
-    rounds: int = 8
+    rounds: int = 6
     steps: int = 2
     needs_gib: int = 0
 
@@ -69,11 +69,11 @@ SCENARIOS = {
         gpt(192),
         {"floor": FLOOR} | contenders.PEERS_ON_A_LINK | _ours("overlap", "forward"),
         two_hosts=True,
-        rounds=5,
+        rounds=4,
     ),
     "memory": Scenario(
         gpt(64),
-        _ALL | _ours("plain", "stage1", "stage2", "overlap", "overlap-p2p"),
+        _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p"),
         measure="memory",
         steps=5,
     ),
