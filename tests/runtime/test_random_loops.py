@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tests.ranks import rank, run, world
-from tests.runtime.oracle import Both, Pair, add_group, build
+from tests.runtime.oracle import Both, Pair, build
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 25))
 CHUNK = 25
@@ -101,7 +101,7 @@ class Loop:
                 net.late.requires_grad_(self.late != "frozen")
             if update == 2 and self.late == "added":
                 pair.optimizer.add_param_group({"params": pair.module.late.parameters()}, pair.original[0])
-                add_group(pair.plain[0], {"params": pair.reference.late.parameters()})
+                pair.plain[0].add_param_group({"params": pair.reference.late.parameters()})
             length = self.pick.randint(1, self.steps) if self.chance(0.3) else self.steps
             passes = [
                 one
