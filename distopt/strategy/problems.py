@@ -64,7 +64,7 @@ def unknown_key(path: KeyPath, known: Collection[str]) -> Problem:
     key = str(path[-1])
     homes = [name for name, block in BLOCKS.items() if key in block.model_fields and name != path[0]]
     close = get_close_matches(key.lower(), known, n=1)
-    if key.lower() in known:
+    if key.lower() in known or (key.lower() == "enabled" and len(path) == 2):
         hint = f"Did you mean '{key.lower()}'? Write keys in lower case."
     elif re.split("[:= ]", key)[0] in known:
         hint = "Write a colon and a space between a key and its value."

@@ -78,7 +78,15 @@ def _decode(data: bytes, name: str) -> str:
         # Keys are ASCII, so a legacy code page shows only in comments, or in a pattern that then fails.
         text = data.decode("cp1252", errors="replace")
     lines = re.split(r"\r\n|\r|\n", _FALSE_BLANKS.sub(" ", text.removesuffix("\x1a")))
-    return "\n".join(line.rstrip(" \t") for line in lines)
+    return "\n".join(map(_without_plain_tabs, lines))
+
+
+def _without_plain_tabs(line: str) -> str:
+    """Only in the indentation is a tab ambiguous, but the parser refuses it in other places too."""
+    rest = line.strip(" \t")
+    if not rest or rest.startswith("#"):
+        return line.replace("\t", " ").rstrip(" ")
+    return line[: len(line) - len(line.lstrip(" \t"))] + rest.replace("\t", " ")
 
 
 def _syntax_error(error: Exception, name: str, text: str) -> StrategyError:
@@ -112,7 +120,8 @@ def _syntax_error(error: Exception, name: str, text: str) -> StrategyError:
 def _scalar(event: events.ScalarEvent) -> Any:
     text = event.value
     if event.style or str(event.tag).endswith(":str"):
-        return text
+        # JSON escapes a character beyond U+FFFF as two halves.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     word = text.lower()
     if word in ("", "~", "null"):
         return None
@@ -205,9 +214,8 @@ class _Builder:
             self._node(key, depth)  # A key can carry a tag too.
             if key.value in own:
                 first = own[key.value].where.rpartition(":")[2]
-                raise self._error(
-                    key, f"{show(key.value)} is given twice, first on line {first}. Merge the two."
-                )
+                remedy = "Write <<: [*first, *second]" if key.value == "<<" else "Merge the two"
+                raise self._error(key, f"{show(key.value)} is given twice, first on line {first}. {remedy}.")
             event = next(self.events)
             value = self._node(event, depth).value
             if value is None:

@@ -42,7 +42,8 @@ class Strategy:
             return
         root = _load(source)
         # `$schema` is how a JSON file points an editor to the schema.
-        common = {key: node for key, node in root.value.items() if key not in ("ranks", "$schema")}
+        apart = ("ranks", "$schema") if isinstance(root.find(["$schema"]).value, str) else ("ranks",)
+        common = {key: node for key, node in root.value.items() if key not in apart}
         self._base = Node(common, root.where)
         _settings(merge([self._base]))
         self._overrides = _read_overrides(root)

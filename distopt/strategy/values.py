@@ -16,6 +16,7 @@ _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _WHOLE = re.compile(rf"[-+]?{_DIGITS}")
 REAL = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _WITH_COMMA = re.compile(r"[-+]?[0-9.]*,[0-9][0-9.,eE+-]*")
+_FALSE_MINUS = re.compile("[\u2010-\u2015\u2212]")  # As copied from a paper.
 _LONGEST_NUMBER = 100
 
 _short = reprlib.Repr()
@@ -57,6 +58,10 @@ def as_number(value: Any) -> float:
     number = parse_number(value.strip()) if isinstance(value, str) else value
     if isinstance(value, str) and _WITH_COMMA.fullmatch(value[:_LONGEST_NUMBER].strip()):
         raise ValueError(comma_advice(value))
+    if isinstance(value, str) and (dash := _FALSE_MINUS.search(value)):
+        raise ValueError(
+            f"{show(value)} has U+{ord(dash[0]):04X}, which only looks like a minus. Type a - instead."
+        )
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise ValueError(f"{show(value)} is not a number. Write one without a unit, as in 2, 0.5 or 1e-4.")
     try:

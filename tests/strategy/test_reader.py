@@ -38,6 +38,7 @@ SPELLINGS = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "trailing blanks": CLEAN.replace("\n", " \t\n"),
+    "tabs after the indentation": CLEAN.replace(": ", ":\t").replace("\n", "\t# why\n\t# more\n"),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "document markers": f"%YAML 1.1\n---\n{CLEAN}...\n---\n",
     "json": json.dumps(CONTENT, separators=(",", ":")),
@@ -68,6 +69,11 @@ def test_a_tiny_number_stays_a_number(write):
     assert settings(write("clip: {max_norm: 1e-9}")).clip.max_norm == 1e-9
 
 
+def test_json_escapes_in_a_pattern(write):
+    exclude = settings(write(json.dumps({"lars": {"exclude": ["\U0001d6fc.*", "\ud835"]}}))).lars.exclude
+    assert [selector.pattern for selector in exclude] == ["\U0001d6fc.*", "\ufffd"]
+
+
 def test_anchors_and_merge_keys(write):
     text = """\
 ranks:
@@ -93,6 +99,10 @@ REFUSED = {
     "thousands": ("timeout_s: 1,000", r"s.yaml:1: timeout_s: '1,000' has a comma"),
     "comma in a selector": ("ranks: {0,2: {overlap: true}}", r's.yaml:1: ranks.0: .*"0,2"'),
     "wrong case": ("\nSharded: true\n", r"s.yaml:2: Sharded: .*'sharded'.*lower case"),
+    "wrong case of enabled": ("sharded: {Enabled: no}", r"s.yaml:1: .*'enabled'.*lower case"),
+    "typeset minus": ("clip: {max_norm: 1e\u22124}", r"s.yaml:1: .*U\+2212"),
+    "two merge keys": ("clip: &a {}\n<<: *a\n<<: *a", r"s.yaml:3: .*<<: \[\*first, \*second\]"),
+    "settings under $schema": ("$schema: {sharded: true}", r"s.yaml:1: .*unknown key"),
     "duplicate": ("sharded: true\n\nsharded: false\n", r"s.yaml:3: 'sharded' is given twice.*line 1"),
     "duplicate selector": ("ranks:\n  0: {}\n  '0': {}\n", r"s.yaml:3: '0' is given twice"),
     "bare pattern": ("lars:\n  exclude: [*.bias]\n", r"s.yaml:2: .*quotes"),
