@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 launch/train_accelerate.py [--strategy FILE] [--steps N] [--out DIR]
 
-Needs the `huggingface` extra. `accelerate launch` starts it too.
+Needs the `huggingface` extra.
 """
 
 import argparse

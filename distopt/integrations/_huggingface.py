@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from accelerate import Accelerator, DDPCommunicationHookType, DistributedType
+from accelerate import Accelerator, DDPCommunicationHookType, DistributedType  # type: ignore[import-untyped]
 
 from distopt.errors import StrategyError
 from distopt.meta import Chain

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-import accelerate
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import gather_object
+import accelerate  # type: ignore[import-untyped]
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 

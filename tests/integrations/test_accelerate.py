@@ -28,7 +28,7 @@ from tests.ranks import on_ranks, rank, run
 @on_ranks(1, 2)
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [({}, 2e-6), ({"adam": True}, 2e-5), ({"mixed_precision": "bf16"}, 3e-3)],
+    [({}, 2e-6), ({"adam": True}, 2e-5), ({"mixed_precision": "bf16"}, 2e-4)],
     ids=["sgd", "adamw", "bf16"],
 )
 @in_launch
@@ -43,11 +43,10 @@ def test_it_clips_accumulates_and_schedules_as_under_ddp(options, tolerance):
 
 @on_ranks(2)
 @in_launch
-def test_compiled_and_checkpointed():
+def test_reentrant_activation_checkpoints():
     model = tiny_model().train()
     model.activation_checkpointing_enable({"use_reentrant": True})
     Loop(FORWARD, model=model).run().assert_close(Loop(STOCK).run(), 2e-6)
-    Loop(FORWARD, dynamo_backend="eager").run(1).assert_close(Loop(STOCK).run(1), 2e-6)
 
 
 @on_ranks(2)

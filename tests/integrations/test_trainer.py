@@ -35,7 +35,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 2}
     [
         ({}, 2e-6),
         (ADAM, 2e-5),
-        ({"bf16": True}, 2e-3),
+        ({"bf16": True}, 2e-4),
         ({"average_tokens_across_devices": False, "activation_checkpointing": True}, 2e-6),
     ],
     ids=["sgd", "adamw", "bf16", "own tokens, checkpointing"],
@@ -55,9 +55,9 @@ def test_it_clips_accumulates_schedules_and_logs_as_under_ddp(options, tolerance
 def test_without_clipping(bf16, tmp_path):
     options = {"max_grad_norm": 0, "bf16": bf16}
     expected = train(trainer(tmp_path, STOCK, **options))
-    train(trainer(tmp_path, FORWARD, **options)).assert_close(expected, 2e-3 if bf16 else 2e-6)
+    train(trainer(tmp_path, FORWARD, **options)).assert_close(expected, 2e-4 if bf16 else 2e-6)
     result = train(trainer(tmp_path, STRATEGIES["backward"], **options))
-    result.assert_close(expected, 2e-3 if bf16 else 2e-6, keys=["loss", "learning_rate"])
+    result.assert_close(expected, 2e-4 if bf16 else 2e-6, keys=["loss", "learning_rate"])
     assert result.logs["grad_norm"] == []
 
 
