@@ -58,6 +58,15 @@ def test_the_other_rules_and_models_agree_with_their_peers(name):
     assert "agree" in measure.check_losses(scenario, measure.time_in_turns(scenario))
 
 
+@on_ranks(2)
+def test_the_floor_can_borrow_weights_without_disturbing_them():
+    measure, scenario = load("measure"), replace(quick("large-gpt"), needs_gib=1)
+    outcome = measure.time_in_turns(scenario)
+    assert "agree" in measure.check_losses(scenario, outcome)
+    floor = outcome.results["floor"].losses[0]
+    assert floor[measure.BATCHES] != floor[0]
+
+
 @pytest.mark.skipif(bool(NO_NAMESPACES), reason=str(NO_NAMESPACES))
 def test_stage_1_sends_half_as_much_again_as_ddp():
     def table():
