@@ -1,6 +1,7 @@
 """The model and its optimizers as this rank has them: names, groups, and what cannot be wrapped."""
 
 import gc
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -23,6 +24,10 @@ from distopt.strategy import schema
 WRAPPED: set[int] = set()
 """The ids of the parameters that some live optimizer has hooks on."""
 _CLASSES = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}
+_WHOLE_WEIGHTS = (
+    "distopt needs the whole weights as plain tensors on every rank, so it does not combine with FSDP or "
+    "tensor parallelism. Pass the unsharded model"
+)
 
 
 def unwrap(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
@@ -75,6 +80,7 @@ class Inventory:
         self.dry = dry
         """Only a plan is wanted, so the parameters need no values."""
         self.module, self.ddp = unwrap(model)
+        _require_unsharded(self.module)
         self.ignored = set(self.ddp.parameters_to_ignore) if self.ddp else set()
         # One optimizer shares the list itself, and not only the dicts in it.
         self.groups = optimizers[0].param_groups if len(optimizers) == 1 else []
@@ -249,6 +255,18 @@ def _sparse_tables(module: nn.Module) -> set[int]:
     return {key for key, count in uses.items() if count == 0}
 
 
+def _require_unsharded(module: nn.Module) -> None:
+    """FSDP's parameters can look plain, and a frozen DTensor would still be overwritten with rank 0's."""
+    remedy = f"{_WHOLE_WEIGHTS}, and shard the optimizer's state and the gradients with `sharded.stage: 2`."
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):  # Slow to import, and otherwise not in use.
+        for name, part in module.named_modules():
+            if isinstance(part, fsdp.FullyShardedDataParallel | fsdp.FSDPModule):
+                raise StrategyError(f"{name or 'The model'} is sharded by FSDP. {remedy}")
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if (kind := type(tensor).__name__) in ("DTensor", "FlatParameter"):
+            raise StrategyError(f"{name} is a {kind}. {remedy}")
+
+
 def _require_plain(name: str, param: Tensor, fresh: bool, dry: bool) -> None:
     if fresh and id(param) in WRAPPED:
         gc.collect()  # The other optimizer may only be waiting to be collected.
@@ -256,11 +274,8 @@ def _require_plain(name: str, param: Tensor, fresh: bool, dry: bool) -> None:
         problem = "is wrapped already. Pass all its optimizers to one wrap(), as a list, or close() the other"
     elif nn.parameter.is_lazy(param) or (param.is_meta and not dry):
         problem = "has no values yet. Load or initialise it, or run a lazy module once, before wrap()"
-    elif type(param).__name__ in ("DTensor", "FlatParameter") or type(param.data) is not Tensor:
-        problem = (
-            f"is a {type(param).__name__}. distopt needs the whole weights as plain tensors on every rank, "
-            "so it does not combine with FSDP or tensor parallelism. Pass the unsharded model"
-        )
+    elif type(param.data) is not Tensor:
+        problem = f"is a {type(param).__name__}. {_WHOLE_WEIGHTS}"
     elif param.layout != torch.strided or str(param.dtype.to_real()).removeprefix("torch.") not in ITEM_BYTES:
         problem = f"is {param.dtype} and {param.layout}. Use a dense fp16, bf16, fp32 or fp64 parameter"
     elif getattr(param, "grad_dtype", param.dtype) != param.dtype:
