@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fairscale.optim import OSS
+from fairscale.optim import OSS  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
 from distopt._compat import ops
@@ -143,13 +143,14 @@ class _Local(KernelOptimizer):
         for update, params in updates:
             update.apply(params, [param.grad for param in params], self.state)
 
-    _step_untraced = ops.never_compiled(_step)
+    _step_untraced = ops.never_compiled(_step)  # type: ignore[arg-type]
 
 
 class _OSS(OSS):
     """Its state dict is that of `wrap`, consolidated."""
 
     optim: _Local
+    _all_states: list[dict[str, Any]]
 
     def __init__(self, inventory: Inventory, chain: Chain, index: int, group: Any) -> None:
         (plain,), rule = inventory.optimizers, inventory.rules[0]

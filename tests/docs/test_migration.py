@@ -121,6 +121,9 @@ def test_deepspeed_itself(config, command, before, export, after, tmp_path, monk
 
 
 def beside_deepspeed(folder):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, for minutes.
     dist.init_process_group("gloo")
     after = find(PAGE, DEEPSPEED["after"])
     old = loop(find(PAGE, "deepspeed.initialize"), folder, range(6))
