@@ -1,5 +1,7 @@
 """Saving a state of which every group of `sharded.group_size` has a copy."""
 
+import copy
+
 import pytest
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -24,16 +26,21 @@ def written(path):
     }
 
 
+def on_last_rank(run):
+    run.optimizer.consolidate_state_dict(3)
+    return copy.deepcopy((run.module.state_dict(), run.optimizer.state_dict())) if rank() == 3 else None
+
+
 @on_ranks(4)
 @pytest.mark.parametrize("setup", SETUPS)
 def test_each_element_is_written_once_and_loads_into_other_layouts_and_back(setup, tmp_path):
     first = Run(**SETUPS[setup]).train(2)
-    path, whole = first.save(tmp_path / "groups"), first.whole()
+    path, whole = first.save(tmp_path / "groups"), on_last_rank(first)
     expected = first.train(1).everything()
 
     other = Run(**SETUPS[setup] | {"strategy": SHARDED | (MASTERS if setup == "masters" else {})}, seed=1)
     other.load(path)
-    assert_identical(other.whole(), whole)
+    assert_identical(on_last_rank(other), whole)
     again = other.save(tmp_path / "one group")
     assert written(path) == written(again)
 

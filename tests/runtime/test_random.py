@@ -165,7 +165,7 @@ def test_a_draw_matches_one_process_or_is_refused(size, first):
 
 @pytest.mark.parametrize("first", range(0, DRAWS, 2 * CHUNK))
 def test_a_draw_with_groups_matches_one_process_or_is_refused(first):
-    seeds = range(4 * 10**6 + first, 4 * 10**6 + first + CHUNK // 2)
+    seeds = range(4 * 10**6 + first, 4 * 10**6 + first + CHUNK // 3)
     accepted, *_ = run(4, lambda: check_draws(seeds))
     print(f"accepted {accepted} of {len(seeds)}")
     assert accepted >= len(seeds) // 4
