@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import gc
 import os
-import warnings
 from dataclasses import dataclass
 from unittest import mock
 
@@ -30,6 +30,13 @@ CLIPPING = [name for name in STRATEGIES if name != "backward"]
 FORWARD = STRATEGIES["forward"]
 
 
+@functools.cache
+def freeze_imports():
+    """Each train() collects garbage, which would take longer than the training with transformers to scan."""
+    gc.collect()
+    gc.freeze()
+
+
 @contextlib.contextmanager
 def launched():
     """Shows a pool's worker to Accelerate as a rank under torchrun, and leaves no trace for other tests."""
@@ -37,7 +44,10 @@ def launched():
     if world() > 1:
         variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank()))
         variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world()))
-    with mock.patch.dict(os.environ, variables), warnings.catch_warnings():
+    freeze_imports()
+    # Where DeepSpeed is installed, Accelerate imports it just to unwrap a model, which takes seconds.
+    no_deepspeed = mock.patch("accelerate.utils.other.is_deepspeed_available", lambda: False)
+    with mock.patch.dict(os.environ, variables), no_deepspeed:
         try:
             yield
         finally:
@@ -101,7 +111,10 @@ class Result:
 
     def assert_close(self, expected, tolerance=2e-5, keys=None):
         torch.testing.assert_close(self.weights, expected.weights, atol=tolerance, rtol=tolerance)
-        for key in keys or expected.logs:
+        keys = keys or expected.logs
+        if "loss" in keys:  # Before rounding adds up, this tells one precision from another.
+            torch.testing.assert_close(self.logs["loss"][0], expected.logs["loss"][0], atol=1e-6, rtol=0)
+        for key in keys:
             torch.testing.assert_close(
                 self.logs[key], expected.logs[key], atol=tolerance, rtol=10 * tolerance
             )

@@ -1,26 +1,54 @@
-"""The examples of docs/huggingface.md, and through them the two scripts under launch/."""
+"""The examples of docs/huggingface.md, and the two scripts under launch/."""
 
+import os
 import re
+import runpy
+from unittest import mock
 
 import torch
 from transformers import LlamaForCausalLM, Seq2SeqTrainingArguments
 
 from tests.docs.examples import runs
-from tests.integrations.huggingface import barrier, examples, in_launch, tiny_model, weights_of
+from tests.integrations.huggingface import (
+    barrier,
+    examples,
+    forget_accelerators,
+    in_launch,
+    tiny_model,
+    weights_of,
+)
+from tests.launch.commands import ROOT
 from tests.ranks import on_ranks
 
 PAGE = "docs/huggingface.md"
 
 
-@runs(PAGE, commands="launch/train_hf_trainer.py")
-def test_the_scripts_learn(commands, tmp_path):
-    output = commands.shell(tmp_path, replace={"--steps 300": "--steps 20"})
-    # Guessing among some 90 characters gives 4.5.
-    assert float(re.search(r"'eval_loss': '?([\d.]+)", output)[1]) < 3.3
+@runs(PAGE, commands="launch/train_accelerate.py")
+def test_the_accelerate_script_learns_under_torchrun(commands, tmp_path):
+    # Fresh ranks take long to import transformers, so the next test runs that script in the pool.
+    trainer = "torchrun --standalone --nproc-per-node 2 launch/train_hf_trainer.py --steps 300\n"
+    output = commands.shell(tmp_path, replace={trainer: "", "--steps 300": "--steps 20"})
     first, last = map(float, re.findall(r"^step \d+: loss (\S+)", output, re.MULTILINE))
-    assert first > 4 and last < 3.3
-    assert (tmp_path / "checkpoints/hf_trainer/model.safetensors").is_file()
-    assert torch.load(tmp_path / "checkpoints/accelerate/optimizer.bin")["state"][0]["step"] == 20
+    assert first > 4 and last < 3.3  # Guessing among some 90 characters gives 4.5.
+
+
+@on_ranks(2)
+@in_launch
+def test_the_scripts_resume(tmp_path):
+    def script(name, steps, out):
+        forget_accelerators()
+        with mock.patch("sys.argv", [name, f"--steps={steps}", f"--out={tmp_path / out}"]):
+            names = runpy.run_path(str(ROOT / "launch" / name))
+        barrier()
+        return names
+
+    os.environ["FORK_LAUNCHED"] = "1"  # So end_training() leaves the pool's process group alone.
+    script("train_hf_trainer.py", 10, "trainer")
+    first, *_, totals, evaluation = script("train_hf_trainer.py", 15, "trainer")["trainer"].state.log_history
+    assert first["loss"] > 4 and totals["train_loss"] < 3.4 and evaluation["eval_loss"] < 3.4
+    script("train_accelerate.py", 2, "parts")
+    resumed, whole = (script("train_accelerate.py", 4, out)["model"] for out in ("parts", "whole"))
+    torch.testing.assert_close(weights_of(resumed), weights_of(whole), atol=0, rtol=0)
 
 
 @on_ranks(2)
