@@ -172,7 +172,7 @@ def _params(optimizer: Optimizer) -> set[Tensor]:
 def _foreign(module: LightningModule, optimizers: Sequence[Optimizer]) -> list[set[Tensor]]:
     """For each optimizer, the parameters that another one averages. The first takes those of none."""
     others = [_params(optimizer) for optimizer in optimizers[1:]]
-    return [set().union(*others), *(set(module.parameters()) - params for params in others)]
+    return [set().union(*others), *(set[Tensor](module.parameters()) - params for params in others)]
 
 
 @contextlib.contextmanager
