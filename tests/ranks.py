@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from distopt.runtime import packer
+from distopt.transport import p2p, shared
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "distopt.runtime.wrap"])
@@ -41,6 +42,7 @@ def _serve(index, size, store, pipe):
         dist.init_process_group("gloo", f"file://{store}", rank=index, world_size=size, timeout=timeout)
     # Test models are tiny. This sends their larger tensors the way of a real model's.
     packer.LOOSE_NUMEL = 200
+    shared.BUCKET_BYTES, p2p.CHUNK_BYTES = 1, 1024
     gc.freeze()
     while True:
         try:

@@ -11,5 +11,5 @@ def run(
     columns: tuple[list[Tensor] | None, ...],
     squares: Tensor | None,
     /,
-    **options: float | Tensor,
+    **options: float | Tensor | list,
 ) -> bool: ...

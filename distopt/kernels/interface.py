@@ -8,6 +8,8 @@ from torch import Tensor
 
 from distopt.errors import DistoptError
 
+MOST_ADDENDS = 63  # As in csrc/span.h.
+
 Scalar = float | Tensor
 """A number, or a 0-dim tensor that a kernel reads on the host only if it is on the CPU."""
 
@@ -88,6 +90,12 @@ class Batch:
     """For what a kernel can reuse when it sees this batch again."""
     scratch_grads: bool = False
     """Lets `update` overwrite `grads`, where that saves a temporary of their size."""
+    addends: list[list[Tensor]] = field(default_factory=list)
+    """For `update`: lists like `grads`. The gradient is then the sum of all of them, in their order."""
+    factors: list[float] = field(default_factory=list)
+    """In that sum, of `grads` and then of each of the `addends`."""
+    copies: list[list[Tensor]] = field(default_factory=list)
+    """Lists like `params`, to which the new weights are written too."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +112,8 @@ class Kernel(ABC):
     """The arithmetic of one update. It knows nothing of ranks, and may be called from any thread."""
 
     name: str
+    fuses = False
+    """It takes a batch's `addends` and `copies`. Give neither to any other kernel."""
 
     @abstractmethod
     def update(self, options: Options, batch: Batch, scaling: Scaling) -> None:

@@ -49,6 +49,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 class NativeKernel(Kernel):
     name = "native"
+    fuses = True
 
     def __init__(self, instruction_set: str | None = None, *, openmp: bool = True) -> None:
         sets = _native.instruction_sets()
@@ -102,6 +103,8 @@ class NativeKernel(Kernel):
             numbers.update({"trust_eps" if key == "eps" else key: x for key, x in vars(trust).items()})
         if scaling.grad_scale is not None:
             numbers["grad_scale"] = scaling.grad_scale
+        if batch.addends or batch.copies:
+            numbers.update(addends=batch.addends, weights=batch.factors, copies=batch.copies)
         how = (
             (self.reader, Tensor),
             self._number,
@@ -122,6 +125,10 @@ class NativeKernel(Kernel):
             if not batch.params[0].is_cpu:
                 device = batch.params[0].device
                 raise ArgumentError(f"The native kernel cannot update tensors on {device}. Use kernel auto.")
+            if batch.addends or batch.copies:
+                raise ArgumentError(
+                    "Addends and copies must be dense, and like the gradients and the weights."
+                )
             packed = _pack(columns)
             if not _native.run(*how, packed, squares, **numbers):
                 return False

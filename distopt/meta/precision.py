@@ -43,7 +43,7 @@ class Precision(Stage[schema.Precision]):
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
         narrow = sorted({b.wire_dtype for b in plan._buckets} & {"bfloat16", "float16"})
         if narrow:
-            sums = "float32" if plan._setting.transport == "p2p" else "that type too"
+            sums = "float32" if plan._setting.direct else "that type too"
             yield f"Gradients travel as {' and '.join(narrow)}, and are summed in {sums}."
         if self.block.master_weights and all(b.state_dtype == b.dtype for b in plan._buckets):
             yield "No parameter is bf16 or fp16, so the weights are their own masters."

@@ -49,6 +49,11 @@ class Setting:
     bucket_bytes: float
     transport: str
 
+    @property
+    def direct(self) -> bool:
+        """Each part goes straight to its owner, who adds in fp32 or wider."""
+        return self.transport in ("p2p", "shared_memory")
+
 
 class Slot(NamedTuple):
     param: int
@@ -179,8 +184,8 @@ def _bucket(
     # An fp16 `.grad` can hold neither the scaled gradient, which would mislead, nor the unscaled one.
     consumed = optimized and (bool(policy.consumers) or (policy.loss_scaled and first.dtype == "float16"))
     scatter = sharded and consumed and not policy.mirrors
-    # Point to point, an owner widens what it receives, so gradients that go to it as they are stay narrow.
-    summed_by_owner = setting.transport == "p2p" and (scatter or not consumed) and not policy.local_window
+    # An owner who adds widens what it receives, so gradients that go to it as they are stay narrow.
+    summed_by_owner = setting.direct and (scatter or not consumed) and not policy.local_window
     # A group's sum travels on to the other groups, so it has to be wide.
     wire_dtype = "float32" if masters and (policy.groups > 1 or not summed_by_owner) else first.dtype
     return BucketPlan(

@@ -14,12 +14,12 @@ from distopt.runtime.foreign import ForeignUpdater
 from distopt.runtime.hyper import Order
 from distopt.runtime.memory import Form
 from distopt.runtime.phases import phase
-from distopt.runtime.reducer import Reducer
+from distopt.runtime.reducer import Reducer, Terms
 from distopt.runtime.site import Site
 from distopt.runtime.sparse import RowGather, RowReducer, RowUpdater
 from distopt.runtime.updater import FlatUpdater, Updater
 from distopt.runtime.weights import FlatWeights
-from distopt.transport import Pending
+from distopt.transport import Pending, Replicas, SharedMemory
 
 
 class Bucket:
@@ -32,6 +32,7 @@ class Bucket:
         specs: Sequence[ParamSpec],
         site: Site,
         kernel: Kernel | None,
+        shared: Replicas | None,
     ) -> None:
         self.plan, self.site = plan, site
         self.members = [slot.param for slot in plan.slots]
@@ -46,13 +47,17 @@ class Bucket:
         """No rank has ever had a gradient for it."""
         self.weights: FlatWeights | None = None
         self.updater: Updater | None = None
+        # A rank that updates in step() expects its weights to stay as they are until then.
+        together = site.policy.gathers_early or not site.policy.early
+        self._written_by_kernel = bool(shared and kernel and kernel.fuses and together)
         if plan.optimizer is not None:
-            self.weights = FlatWeights(plan, self.params, forms, names)
+            self.weights = FlatWeights(plan, self.params, forms, names, shared)
             common = (plan, self.specs, forms, self.weights.flat, site)
             if kernel is None:
                 self.updater = ForeignUpdater(*common, self.params)
             else:
-                self.updater = (RowUpdater if plan.sparse else FlatUpdater)(*common, kernel)
+                copies = self.weights.others if self._written_by_kernel else []
+                self.updater = (RowUpdater if plan.sparse else FlatUpdater)(*common, kernel, copies)
 
     def touch(self, used: np.ndarray) -> None:
         """Let autograd raise if a backward still needs the old value of a weight that is about to change."""
@@ -68,6 +73,23 @@ class Bucket:
                 grad = self._transform(self.updater, grad, used, order)
                 order = replace(order, coefficient=None)
             self.updater.apply(grad, used, order)
+
+    def reduce_into_update(
+        self, grads: Sequence[Tensor | None], unsent: np.ndarray, terms: Terms, used: np.ndarray, order: Order
+    ) -> bool:
+        """Reduce and update in one pass over memory. False, with nothing done, where that is not possible."""
+        reducer, updater = self.reducer, self.updater
+        if not (
+            isinstance(reducer, DenseReducer)
+            and isinstance(updater, FlatUpdater)
+            and not self.site.chain.transforms
+            and used.any()
+            and reducer.can_scatter(terms)
+            and updater.takes_addends(order.hyper, sum(map(bool, terms.masses)))
+        ):
+            return False
+        updater.apply_sum(reducer.scatter(grads, unsent, terms), used, order)
+        return True
 
     def _transform(self, updater: Updater, grad: Tensor, used: np.ndarray, order: Order) -> Tensor:
         # A kept `.grad` stays the plain average, on every rank.
@@ -90,4 +112,13 @@ class Bucket:
         with self.site.waiting(), phase("gather"):
             if self.plan.sparse and self.specs[0].rows_only:
                 return RowGather(self.plan, self.weights.homes[0], grad, self.site.transport, what)
+            if self.weights.others:
+                return self._hand_out(self.weights, used, what)
             return self.site.transport.gather(self.weights.flat, self.plan.cuts, what)
+
+    def _hand_out(self, weights: FlatWeights, used: np.ndarray, what: str) -> Pending:
+        transport, own = self.site.transport, slice(*self.plan.owned(self.site.rank))
+        assert isinstance(transport, SharedMemory)
+        for other in weights.others if not (self._written_by_kernel and used.all()) else ():
+            other[own] = weights.flat[own]
+        return transport.signal_late(what) if self.site.policy.gathers_early else transport.signal(what)

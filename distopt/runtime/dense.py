@@ -1,6 +1,6 @@
 """The reduction of a bucket of dense gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 from distopt._compat.autograd import storage_holders
 from distopt._compat.tensors import norm_each
 from distopt.plan import BucketPlan
-from distopt.runtime.memory import Form, Recent, to_device, with_own_storage
+from distopt.runtime.memory import Form, Recent, lasting_zeros, to_device, with_own_storage
 from distopt.runtime.packer import Packer
+from distopt.runtime.phases import phase, phased
 from distopt.runtime.reducer import Reducer, Terms
 from distopt.runtime.site import Site
-from distopt.transport import Spans
+from distopt.transport import Addends, Direct, Spans
 
 # ATen sums a norm's squares in the tensor's own precision, so a long tensor is measured in runs.
 _NORM_RUN = 1 << 16
@@ -34,7 +35,7 @@ class DenseReducer(Reducer):
 
     def fold(self, grads: Sequence[Tensor | None], weight: float) -> None:
         if self._window is None:
-            self._window = torch.zeros(self.plan.size, dtype=self.window_dtype, device=self.site.device)
+            self._window = lasting_zeros(self.plan.size, self.window_dtype, self.site.device)
         elif not self.folded:
             self._window.zero_()
         self.folded = True
@@ -65,7 +66,7 @@ class DenseReducer(Reducer):
         for buffer in self._buffers:
             if buffer is not self.saved:
                 return buffer
-        self._buffers.append(torch.zeros(self.length, dtype=self.dtype, device=self.site.device))
+        self._buffers.append(lasting_zeros(self.length, self.dtype, self.site.device))
         return self._buffers[-1]
 
     def _kept_buffer(self, grads: Sequence[Tensor | None]) -> Tensor:
@@ -129,6 +130,24 @@ class DenseReducer(Reducer):
         if earlier is not None:
             torch.add(out, earlier, alpha=self.total_weight / terms.weight, out=target)
         self.total, self.total_weight = target, terms.weight
+
+    def can_scatter(self, terms: Terms) -> bool:
+        """Whether the window's whole gradient is the plain weighted sum of what `scatter` gives."""
+        plain = self.wire == self.dtype and self.dtype.itemsize >= 4 and not terms.averaged
+        return plain and self.plan.scatter and self.total is None and isinstance(terms.transport, Direct)
+
+    def scatter(
+        self, grads: Sequence[Tensor | None], unsent: np.ndarray, terms: Terms
+    ) -> Iterator[list[Addends]]:
+        """A transient `reduce` that leaves the adding to the caller. `total` only marks that there was one."""
+        assert isinstance(terms.transport, Direct)
+        flat = self.site.scratch.get("wire", self.wire, self.plan.size)
+        self.total, self.total_weight = flat[:0], terms.weight
+        factors = terms.factors(terms.weight * terms.loss_scale)
+        what = self.site.during(f"the gradients of {self.label}")
+        with phase("reduce"):
+            spans = self._pack(flat, grads, unsent, terms)
+        return phased("reduce", terms.transport.scatter(flat, self.plan.cuts, factors, what, spans))
 
     def _restore(self, slots: np.ndarray) -> None:
         assert self.total is not None

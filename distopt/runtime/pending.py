@@ -85,21 +85,23 @@ def _pending_class(base: type) -> type:
 
 class PendingWeights:
     def __init__(self, lane: Lane, model: torch.nn.Module, params: Sequence[Tensor], ddp: Any) -> None:
-        self.lane, self._ddp = lane, ddp
+        self.lane, self._params, self._ddp = lane, params, ddp
         scripted = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
         self._scripted = {id(param) for module in scripted for param in module.parameters()}
         self._holders = {id(param): native_holders(param) for param in params}
         self._pending: dict[Bucket, tuple[Ticket, list[type]]] = {}
 
     def _out_of_sight(self, param: Tensor) -> bool:
-        """Whether code may read it without Python noticing: scripted or compiled code, or through a view."""
+        """Whether code may read it without Python noticing: scripted code, or through a view."""
         # DDP lists its parameters once more when it rebuilds its buckets.
         known = self._holders[id(param)] + (self._ddp is not None and has_rebuilt_buckets(self._ddp))
-        return id(param) in self._scripted or was_compiled(param) or native_holders(param) > known
+        return id(param) in self._scripted or native_holders(param) > known
 
     def guard(self, tickets: Sequence[tuple[Bucket, Ticket]]) -> None:
+        # Blocks that reuse another's compiled graph are never traced, so one trace speaks for the whole model.
+        compiled = bool(tickets) and any(map(was_compiled, self._params))
         for bucket, ticket in tickets:
-            if any(map(self._out_of_sight, bucket.params)):
+            if compiled or any(map(self._out_of_sight, bucket.params)):
                 self.lane.wait(ticket)
                 continue
             self._pending[bucket] = (ticket, [type(param) for param in bucket.params])

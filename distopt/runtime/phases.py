@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch.profiler import record_function
 
@@ -18,6 +18,8 @@ class Phase(NamedTuple):
     start: float
     stop: float
 
+
+Item = TypeVar("Item")
 
 _recordings: list[list[Phase]] = []
 _thread = threading.local()
@@ -44,6 +46,16 @@ def phase(name: str) -> Iterator[None]:
             records.append(Phase(name, start, time.perf_counter()))
         if ranges := getattr(_thread, "ranges", None):
             ranges.end(name)
+
+
+def phased(name: str, items: Iterator[Item]) -> Iterator[Item]:
+    """The same items. Making each is a phase."""
+    while True:
+        with phase(name):
+            item = next(items, None)
+        if item is None:
+            return
+        yield item
 
 
 class Handover:

@@ -27,6 +27,7 @@ from distopt.runtime.pending import PendingWeights
 from distopt.runtime.site import Site
 from distopt.runtime.update import Outcome, Update, clip_coefficient
 from distopt.runtime.weighted import weighted_backward
+from distopt.runtime.weights import share_weights
 from distopt.runtime.window import Window
 
 
@@ -59,12 +60,14 @@ class Pipeline:
         params, specs = inventory.params, inventory.specs
         existing = {bucket.plan: bucket for bucket in self.buckets}
         self.plan, self.buckets, new = plan, [], []
+        # A user's comm hook need not wait for the other ranks, which may then still be using their weights.
+        shared = share_weights(site, [b for b in plan._buckets if b not in existing and not self.comm_hook])
         for layout in plan._buckets:
             if layout not in existing:
                 kernel = None
                 if layout.optimizer is not None and specs[layout.slots[0].param].states is not None:
                     kernel = self.assembly.kernel(inventory.optimizers[layout.optimizer], layout.dtype)
-                new.append(Bucket(layout, params, specs, site, kernel))
+                new.append(Bucket(layout, params, specs, site, kernel, shared.get(layout)))
             self.buckets.append(existing.get(layout) or new[-1])
         self._assign_twins(new)
         earlier = None

@@ -238,24 +238,35 @@ class Round:
             bucket.dormant = False
         if terms.averaged:
             grads[:] = [grad and grad() for grad in grads]
+        updated = False
         if live and any(terms.masses):
-            with phase("reduce"):
-                transient = self.updates and bucket.plan.consumed
-                bucket.reducer.reduce(grads, self.window.unsent[bucket.indices], terms, transient)
+            updated = self._reduce(bucket, grads, terms)
             self._reduced.append(bucket)
         elif not bucket.plan.consumed and not terms.averaged:
             self._unchanged.extend(zip(bucket.members, grads, strict=True))
         grads.clear()
         if self.updates and self.opening.weight:
-            self._update(bucket, terms.weight)
+            self._update(bucket, terms.weight, updated)
 
-    def _update(self, bucket: Bucket, weight: float) -> None:
+    def _reduce(self, bucket: Bucket, grads: list[Any], terms: Terms) -> bool:
+        """True if the bucket was updated in the same pass."""
+        unsent = self.window.unsent[bucket.indices]
+        if self.updates and (used := self._known_use(bucket)) is not None:
+            assert self.hyper is not None
+            if bucket.reduce_into_update(grads, unsent, terms, used, Order(self.hyper)):
+                return True
+        with phase("reduce"):
+            bucket.reducer.reduce(grads, unsent, terms, transient=self.updates and bucket.plan.consumed)
+        return False
+
+    def _update(self, bucket: Bucket, weight: float, updated: bool) -> None:
         assert self.hyper is not None
         used = self._known_use(bucket)
         if used is None:
             used = (self._used_anywhere() | self.window.used)[bucket.indices]
         grad = bucket.reducer.result(weight)
-        bucket.update(grad, used, Order(self.hyper))
+        if not updated:
+            bucket.update(grad, used, Order(self.hyper))
         if self.site.policy.gathers_early:
             self._gathers.append(bucket.gather(grad, used))
 

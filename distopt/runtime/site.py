@@ -36,8 +36,9 @@ class Site:
         self.position = self.rank % self.policy.owners
         """Which part of a bucket this rank holds. The first group's ranks stand for all that hold it."""
         if self.policy.groups > 1:
+            far = partial(connect, "p2p" if choice == "shared_memory" else choice)
             self.transport: Transport = Grouped(
-                data, self.policy.owners, self.policy.relayed, partial(connect, choice)
+                data, self.policy.owners, self.policy.relayed, partial(connect, choice), far
             )
         else:
             self.transport = connect(choice, data)

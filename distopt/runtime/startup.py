@@ -24,8 +24,9 @@ from distopt.runtime.memory import Form
 from distopt.runtime.replica import Buffers, fingerprint
 from distopt.runtime.site import digest
 from distopt.strategy import Place, format_ranks
-from distopt.transport import Control
+from distopt.transport import Control, segments
 from distopt.transport.rendezvous import start_default_group
+from distopt.transport.shared import segment_bytes
 
 Result = TypeVar("Result")
 
@@ -77,6 +78,8 @@ class Machine:
     arithmetic: tuple[Any, ...]
     """What the rounding of an update may depend on."""
     kernels: dict[str, list[str]]
+    neighbourhood: str | None
+    """With the host, tells with whom it can share memory. None on an accelerator."""
 
     @classmethod
     def here(cls, device: torch.device) -> "Machine":
@@ -87,7 +90,21 @@ class Machine:
             processor = getattr(torch.get_device_module(device), "get_device_name", str)(device)
         usable = {dtype: kernels.available(device, getattr(torch, dtype)) for dtype in ITEM_BYTES}
         local_rank, node = os.environ.get("LOCAL_RANK"), os.environ.get("GROUP_RANK")
-        return cls(socket.gethostname(), local_rank, node, (str(torch.__version__), processor), usable)
+        arithmetic = (str(torch.__version__), processor)
+        neighbourhood = segments.neighbourhood() if device.type == "cpu" else None
+        return cls(socket.gethostname(), local_rank, node, arithmetic, usable, neighbourhood)
+
+    def is_beside(self, other: "Machine") -> bool:
+        return (self.host, self.neighbourhood) == (other.host, other.neighbourhood)
+
+
+def try_shared_memory(control: Control, machines: Sequence[Machine]) -> str | None:
+    """Collective. What keeps ranks of one host from sharing memory, if anything does."""
+    if len(machines) == 1 or any(machine.neighbourhood is None for machine in machines):
+        return None
+    here = machines[control.group.rank]
+    neighbours = [peer for peer in control.group.peers() if machines[peer].is_beside(here)]
+    return segments.share(control, segment_bytes(max(2, len(neighbours) + 1)), neighbours[:1])[1]
 
 
 def places(team: Team, machines: Sequence[Machine]) -> list[Place]:

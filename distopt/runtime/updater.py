@@ -2,22 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distopt.kernels.interface import Batch, Kernel, Scaling, Trust
+from distopt.kernels.interface import MOST_ADDENDS, Batch, Kernel, Scaling, Trust
 from distopt.meta.stage import Recipe
 from distopt.plan import BucketPlan, ParamSpec, Piece
 from distopt.plan.layout import align
 from distopt.runtime.hyper import Hyper, Order
-from distopt.runtime.memory import Form, Recent, as_real, to_device, widest_float
+from distopt.runtime.memory import Form, Recent, as_real, lasting_zeros, to_device, widest_float
+from distopt.runtime.phases import phase
 from distopt.runtime.shard import MASTER, MOMENTUM, SHARD, Extent
 from distopt.runtime.site import Site
+from distopt.transport import Addends
 
 
 class Updater(ABC):
@@ -121,15 +124,17 @@ class FlatUpdater(Updater):
         weights: Tensor,
         site: Site,
         kernel: Kernel,
+        copies: Sequence[Tensor],
     ) -> None:
         super().__init__(plan, specs, forms, weights, site)
-        self.kernel = kernel
+        self.kernel, self._copies = kernel, copies
         self.state: dict[str, Tensor] = {}
         self.steps = torch.zeros(len(specs), dtype=torch.float32, device=site.device)
         self._names: dict[int, set[str]] = {spec.group: set() for spec in specs}
         # Slots with one label have always been updated together, so the host knows that their counts agree.
         self._labels = np.zeros(len(specs), np.int64)
-        self._calls = Recent()
+        self._calls, self._sum_calls = Recent(), Recent()
+        self._elementwise = not any(spec.layerwise or spec.sparse for spec in specs)
         if plan.sharded:
             self._pieces = plan.pieces(self.start, *plan.owned(site.rank), self.stop)
         else:
@@ -150,14 +155,14 @@ class FlatUpdater(Updater):
             slots = [slot for slot, spec in enumerate(self.specs) if spec.group == group]
             for name in wanted.keys() - names:
                 if name not in self.state:
-                    self.state[name] = self.weights.new_zeros(self.stop - self.start, dtype=self.dtype)
+                    self.state[name] = lasting_zeros(self.stop - self.start, self.dtype, self.site.device)
                 for slot in slots:
                     self.part(self.state[name], slot).fill_(wanted[name])
             if not names:
                 # The first momentum step is the one that makes the buffer.
                 self.steps.index_fill_(0, to_device(slots, torch.int64, self.site.device), 0)
             names.update(wanted)
-            self._calls.clear()
+            self._calls, self._sum_calls = Recent(), Recent()
             self.revision += 1
 
     def entry(self, slot: int) -> dict[str, Any]:
@@ -183,7 +188,7 @@ class FlatUpdater(Updater):
         self.steps.copy_(torch.tensor(steps, device="cpu"))
         self._labels = np.unique(steps, return_inverse=True)[1]
         super().load(entries, hyper)
-        self._calls.clear()
+        self._calls, self._sum_calls = Recent(), Recent()
 
     def _prepare(self, used: np.ndarray, order: Order) -> None:
         """Count the update."""
@@ -215,6 +220,55 @@ class FlatUpdater(Updater):
         if layerwise or self._shares_norms:
             self._adapt(layerwise, scaling)
 
+    def takes_addends(self, hyper: Hyper, count: int) -> bool:
+        """Whether `apply_sum` can do this update, from this many ranks' gradients."""
+        return (
+            self._elementwise
+            and self.kernel.fuses
+            and 2 <= count <= MOST_ADDENDS + 1
+            and not any(hyper.trusts)
+        )
+
+    def apply_sum(self, chunks: Iterable[list[Addends]], used: np.ndarray, order: Order) -> None:
+        """`apply`, but the kernel adds up the ranks' gradients as it goes, so the sum is never stored."""
+        self._prepare(used, order)
+        key = (used.tobytes(), self._labels.tobytes())
+        if key not in self._sum_calls:
+            self._sum_calls.put(key, {})
+        for chunk in filter(None, chunks):
+            bounds = tuple(addends[:2] for addends in chunk)
+            if bounds not in (known := self._sum_calls[key]):
+                known[bounds] = self._make_sum_calls(bounds, used, order.hyper)
+            with phase("update"):
+                for group, batch, places in known[bounds]:
+                    options = order.hyper.options[group]
+                    assert options is not None
+                    rows = (
+                        chunk[index].parts if cut is None else [part[cut] for part in chunk[index].parts]
+                        for index, cut in places
+                    )
+                    grads, *others = map(list, zip(*rows, strict=True))
+                    summed = replace(batch, grads=grads, addends=others, factors=chunk[0].factors)
+                    self.kernel.update(options, summed, Scaling())
+
+    def _make_sum_calls(
+        self, bounds: Sequence[tuple[int, int]], used: np.ndarray, hyper: Hyper
+    ) -> list[tuple[int, Batch, list[tuple[int, slice | None]]]]:
+        """For each group, a batch without gradients, and where in a chunk with these bounds they are."""
+        calls = []
+        for (group, _), run in self._runs(used, hyper).items():
+            pieces, places = [], []
+            for piece, (index, (start, stop)) in product(run, enumerate(bounds)):
+                low, high = max(piece.start, start), min(piece.stop, stop)
+                if low < high:
+                    pieces.append(piece._replace(start=low, stop=high))
+                    places.append(
+                        (index, None if high - low == stop - start else slice(low - start, high - start))
+                    )
+            if pieces:
+                calls.append((group, self._batch(group, pieces, None), places))
+        return calls
+
     def _adapt(self, calls: list[tuple[_Call, Any, Trust]], scaling: Scaling) -> None:
         squares = [self.kernel.measure(options, trust, call.batch, scaling) for call, options, trust in calls]
         if self._shares_norms:
@@ -229,7 +283,7 @@ class FlatUpdater(Updater):
         for (call, options, trust), whole in zip(calls, squares, strict=True):
             self.kernel.adapt(options, trust, call.batch, scaling, whole)
 
-    def _make_calls(self, grad: Tensor, used: np.ndarray, hyper: Hyper) -> list[_Call]:
+    def _runs(self, used: np.ndarray, hyper: Hyper) -> dict[tuple[int, Recipe | None], list[Piece]]:
         runs: dict[tuple[int, Recipe | None], list[Piece]] = defaultdict(list)
         for piece in self._pieces:
             if not used[piece.slot]:
@@ -247,21 +301,27 @@ class FlatUpdater(Updater):
                 ):
                     piece = run.pop()._replace(stop=piece.stop)
             run.append(piece)
-        return [self._call(group, recipe, run, grad, hyper) for (group, recipe), run in runs.items()]
+        return runs
 
-    def _call(self, group: int, recipe: Recipe | None, run: list[Piece], grad: Tensor, hyper: Hyper) -> _Call:
+    def _make_calls(self, grad: Tensor, used: np.ndarray, hyper: Hyper) -> list[_Call]:
+        return [self._call(*key, run, grad) for key, run in self._runs(used, hyper).items()]
+
+    def _batch(self, group: int, run: list[Piece], grad: Tensor | None) -> Batch:
         def cut(held: Tensor) -> list[Tensor]:
             return [held[piece.start - self.start : piece.stop - self.start] for piece in run]
 
-        batch = Batch(
+        return Batch(
             params=cut(self.weights[self.start : self.stop]),
-            grads=cut(grad),
+            grads=[] if grad is None else cut(grad),
             state={name: cut(self.state[name]) for name in self._names[group]},
             steps=[self.steps[piece.slot] for piece in run],
             masters=None if self.masters is None else cut(self.masters),
+            copies=[cut(copy[self.start : self.stop]) for copy in self._copies],
             scratch_grads=self.plan.consumed,
         )
+
+    def _call(self, group: int, recipe: Recipe | None, run: list[Piece], grad: Tensor) -> _Call:
         owned = [position for position, piece in enumerate(run) if piece.owner == self.site.rank]
         slots = [piece.slot for piece in run]
         indices = (to_device(values, torch.int64, self.site.device) for values in (slots, owned))
-        return _Call(group, recipe, batch, *indices)
+        return _Call(group, recipe, self._batch(group, run, grad), *indices)

@@ -7,15 +7,39 @@ from torch import Tensor
 
 from distopt.errors import DistoptError
 from distopt.plan import BucketPlan
-from distopt.runtime.memory import Form, with_own_storage
+from distopt.runtime.memory import Form, lasting_zeros, with_own_storage
+from distopt.runtime.site import Site
+from distopt.transport import Replicas, SharedMemory
+
+
+def share_weights(site: Site, plans: Sequence[BucketPlan]) -> dict[BucketPlan, Replicas]:
+    """Collective. Buffers for the buckets whose owners can write new weights straight to the other ranks.
+
+    An owner writes once it has the bucket's gradient, or once all are in step(). By then no rank reads the
+    old values, unless it mirrors the update.
+    """
+    plans = [plan for plan in plans if plan.sharded and plan.size and not plan.sparse]
+    if not plans or site.policy.mirrors or not isinstance(site.transport, SharedMemory):
+        return {}
+    shared = site.transport.replicate([(plan.size, getattr(torch, plan.dtype)) for plan in plans])
+    return dict(zip(plans, shared, strict=True)) if shared else {}
 
 
 class FlatWeights:
     def __init__(
-        self, plan: BucketPlan, params: Sequence[Tensor], forms: Sequence[Form], names: Sequence[str]
+        self,
+        plan: BucketPlan,
+        params: Sequence[Tensor],
+        forms: Sequence[Form],
+        names: Sequence[str],
+        shared: Replicas | None,
     ) -> None:
         self.params, self.names = params, names
-        self.flat = torch.zeros(plan.size, dtype=getattr(torch, plan.dtype), device=params[0].device)
+        self.flat, self.others = shared or (
+            lasting_zeros(plan.size, getattr(torch, plan.dtype), params[0].device),
+            [],
+        )
+        """`others` are the other ranks' buffers, if this rank writes its part into them itself."""
         self.homes = [
             form.view(with_own_storage(self.flat, slot.start, slot.stop))
             for slot, form in zip(plan.slots, forms, strict=True)

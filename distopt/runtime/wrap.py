@@ -113,10 +113,15 @@ def _agree(
         control, description, "Give every rank the same strategy; it can vary under `ranks`."
     )
 
+    may_share = resolution.settings[0].transport in ("auto", "shared_memory")
+    obstacle = startup.try_shared_memory(control, machines) if may_share else None
+
     def inspect() -> tuple[Inventory, Assembly]:
         _check_ddp(*unwrap(model), comm_hook, team)
         hooked = comm_hook is not None
-        return assemble(model, optimizer, resolution, machines, team.index, team.backend, device, hooked)
+        return assemble(
+            model, optimizer, resolution, machines, team.index, team.backend, device, hooked, obstacle
+        )
 
     inventory, assembly = together(control, inspect)
     remedy = "Build the same model and optimizer on every rank."
@@ -133,17 +138,27 @@ def assemble(
     backend: str,
     device: torch.device,
     comm_hook: bool = False,
+    obstacle: str | None = None,
     dry: bool = False,
 ) -> tuple[Inventory, Assembly]:
-    """All that a plan is made from. It needs no process group, and if `dry`, no values in the parameters."""
-    chain = Chain(resolution)
+    """All that a plan is made from. It needs no process group, and if `dry`, no values in the parameters.
+
+    `obstacle` is what keeps ranks of one host from sharing memory.
+    """
+    chain, wanted = Chain(resolution), resolution.settings[0].transport
+    owners = chain.policy.owners if chain.policy.owners > 1 else chain.policy.size
+    if not all(machine.is_beside(machines[rank - rank % owners]) for rank, machine in enumerate(machines)):
+        who = "the ranks" if owners == len(machines) else "the ranks of a group"
+        obstacle = f"{who} are on several hosts, or in several containers"
     try:
-        choice = transport.choose(resolution.settings[0].transport, backend, device)
+        choice = transport.choose(wanted, backend, device, obstacle)
     except ValueError as error:
         raise chain.job.refusal("transport", str(error)) from None
     _allow_for_hardware(chain, machines)
     optimizers = _optimizers(optimizer, unwrap(model)[0], chain.job)
     inventory = Inventory(model, optimizers, chain.policy.layerwise, dry)
+    if wanted == "auto" and choice == "p2p":
+        inventory.notes.append(f"There is no shared memory, because {obstacle}.")
     return inventory, Assembly(chain, rank, machines, device, choice, comm_hook)
 
 

@@ -261,8 +261,12 @@ class Settings(Block):
     kernel: Annotated[
         Literal["auto", "native", "fused", "foreach", "reference", "script", "hpu"], BeforeValidator(as_word)
     ] = Field("auto", description="The back end for the update's arithmetic.")
-    transport: Annotated[Literal["auto", "collective", "p2p"], BeforeValidator(as_word)] = Field(
-        "auto", description="How gradients and weights travel. `auto` picks by the process group's back end."
+    transport: Annotated[Literal["auto", "collective", "p2p", "shared_memory"], BeforeValidator(as_word)] = (
+        Field(
+            "auto",
+            description="How gradients and weights travel. `auto` is `shared_memory` for CPU ranks on one host, "
+            "`p2p` for other CPU ranks on Gloo, and else `collective`.",
+        )
     )
     bucket_mb: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
         "auto", description="Size of the buckets in which gradients are reduced, in MiB."

@@ -2,18 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from distopt.transport.group import Group, Message
+from distopt.transport.group import Group
 
 Spans = Sequence[tuple[int, Tensor]]
 """Tensors that stand for a flat buffer from their offsets on. All ranks divide it alike."""
 
 
+class Awaitable(Protocol):
+    def wait(self) -> None: ...
+
+
 class Pending:
-    def __init__(self, messages: Iterable[Message] = ()) -> None:
+    def __init__(self, messages: Iterable[Awaitable] = ()) -> None:
         self.messages = list(messages)
 
     def wait(self) -> None:

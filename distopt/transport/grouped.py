@@ -10,6 +10,8 @@ from torch import Tensor
 from distopt.transport.base import Pending, Spans, Transport
 from distopt.transport.group import Group
 
+Connect = Callable[[Group], Transport]
+
 
 @lru_cache(maxsize=256)
 def _near_even(numel: int, parts: int) -> tuple[int, ...]:
@@ -23,14 +25,14 @@ class Grouped(Transport):
     those of the first group.
     """
 
-    def __init__(self, group: Group, size: int, relay: bool, connect: Callable[[Group], Transport]) -> None:
+    def __init__(self, group: Group, size: int, relay: bool, near: Connect, far: Connect) -> None:
         super().__init__(group)
         index, self.position = divmod(group.rank, size)
         self.members, self.relay = slice(index * size, (index + 1) * size), relay
         options = (group.backend, group.timeout_s, group.mesh)
-        self.whole = connect(group)
-        self.within = connect(Group(group.ranks[self.members], self.position, *options))
-        self.across = connect(Group(group.ranks[self.position :: size], index, *options))
+        self.whole = far(group)
+        self.within = near(Group(group.ranks[self.members], self.position, *options))
+        self.across = far(Group(group.ranks[self.position :: size], index, *options))
         self.takes_spans = self.within.takes_spans
         self._ones = [1.0] * self.across.group.size
 

@@ -96,7 +96,12 @@ def test_stage_2_holds_no_local_gradient_inside_a_window_unless_it_must(strategy
 
     with count_sent_bytes() as sent:
         options = {"accumulate_grad_batches": 3, "max_steps": 1}
-        fitted(strategy, Regression(), callbacks=[hooks(on_after_backward=look)], **options)
+        fitted(
+            strategy | {"transport": "p2p"},
+            Regression(),
+            callbacks=[hooks(on_after_backward=look)],
+            **options,
+        )
     assert seen[0][0] == seen[1][0] == holds
     assert (seen[0][1] == seen[1][1]) == holds
 

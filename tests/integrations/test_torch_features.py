@@ -98,7 +98,6 @@ class Deep(nn.Sequential):
 
 @on_ranks(2)
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
-@pytest.mark.xfail(reason="Under `into: forward`, blocks that were never traced fail the graph's guards.")
 def test_blocks_that_share_one_graph(ddp):
     backend, model = counting_backend(), build(Deep)
     for block in list(model)[1:-1]:

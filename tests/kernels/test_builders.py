@@ -152,7 +152,7 @@ def test_doctor_lists_what_runs_and_why_the_rest_does_not(monkeypatch):
         line.split(maxsplit=1) for line in reversed(result.output.splitlines()) if line.startswith("  ")
     )
     assert f"torch {torch.__version__}" in result.output
-    assert rows["gloo"] == rows["fused"] == rows["p2p"] == "available"
+    assert rows["gloo"] == rows["fused"] == rows["p2p"] == rows["shared_memory"] == "available"
     assert rows["native"].startswith("available") and rows["native"].endswith("chosen by auto")
     assert rows["script"] == "no: DISTOPT_BUILD_SCRIPT=0 switches it off"
     assert rows["hpu"].startswith("no: ")

@@ -22,6 +22,7 @@ OPTIMIZERS = {
     "adagrad": lambda params: torch.optim.Adagrad(params, lr=0.05, weight_decay=0.01, lr_decay=0.1, eps=1e-4),
 }
 SMALL_BUCKETS = {"bucket_mb": 0.002, "timeout_s": 60}
+TRANSPORTS = ["shared_memory", "p2p", "collective"]
 STAGE_2 = {"sharded": {"stage": 2}}
 OVERLAP = {"sharded": True, "overlap": True}
 FORWARD = {"sharded": True, "overlap": {"into": "forward"}}

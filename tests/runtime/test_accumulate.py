@@ -8,7 +8,7 @@ from torch import nn
 
 import distopt
 from tests.ranks import on_ranks, rank, world
-from tests.runtime.oracle import MODES, OPTIMIZERS, Pair, batch, bits, build, everyones, loss_of
+from tests.runtime.oracle import MODES, OPTIMIZERS, TRANSPORTS, Pair, batch, bits, build, everyones, loss_of
 
 modes = pytest.mark.parametrize("mode", MODES)
 reductions = pytest.mark.parametrize("reduce", ["last", "every"])
@@ -70,7 +70,7 @@ def test_flush_divides_a_short_window_by_its_own_length(mode, reduce):
 @on_ranks(2)
 @modes
 @reductions
-@pytest.mark.parametrize("transport", ["p2p", "collective"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_token_counts_divide_once(mode, reduce, transport):
     pair = Pair(window(mode, 2, reduce) | {"transport": transport})
     for counts in ([(1, 7), (3, 0)], [(0, 0), (0, 2)], [(4, 0), (0, 0)]):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import distopt
 from distopt.runtime.bucket import Bucket
+from distopt.runtime.updater import FlatUpdater
 from tests.ranks import on_ranks, rank, run, world
 from tests.runtime.oracle import MODES, Pair, everyones, loss_of
 
@@ -39,7 +40,8 @@ def require_dead(optimizer):
         ("stage1", "collective", "in the update"),
         ("stage2", "collective", "in backward"),
         ("overlap", "p2p", "in backward"),
-        ("forward", "p2p", "in the update"),
+        ("forward", "shared_memory", "in the update"),
+        ("overlap", "shared_memory", "in backward"),
     ],
 )
 def test_when_a_rank_dies_the_others_raise_without_waiting_for_the_timeout(mode, transport, when):
@@ -139,15 +141,15 @@ def test_with_overlap_it_says_that_the_optimizer_is_lost():
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_a_half_applied_step_cannot_be_saved_on_any_rank(mode, error):
     pair = Pair(MODES[mode] | {"timeout_s": 3600})
-    update = Bucket.update
+    prepare = FlatUpdater._prepare
 
     def failing(self, *args):
         if rank() == 1 and self.specs[0].name.startswith("second"):
             raise error("half-way")
-        update(self, *args)
+        prepare(self, *args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Bucket, "update", failing)
+        patch.setattr(FlatUpdater, "_prepare", failing)
         with pytest.raises((error, distopt.DistoptError), match="half-way" if rank() else "broke"):
             loss_of(pair.model, 0).backward()
             pair.optimizer.step()

@@ -14,6 +14,7 @@ from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import (
     MODES,
     OPTIMIZERS,
+    TRANSPORTS,
     Net,
     Pair,
     assert_replicas_identical,
@@ -229,7 +230,7 @@ def test_unusual_parameters(optimizer, ddp, mode):
 
 @on_ranks(3)
 @modes
-@pytest.mark.parametrize("transport", ["p2p", "collective"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_three_ranks_and_two_elements(mode, transport):
     pair = Pair(MODES[mode] | {"lars": True, "transport": transport}, "adam", build(lambda: nn.Linear(1, 1)))
     for _ in range(2):

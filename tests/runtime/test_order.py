@@ -11,13 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 import distopt
 from distopt.runtime.memory import Scratch
-from distopt.transport import group
-from distopt.transport.p2p import PointToPoint
+from distopt.transport import Direct, group
 from tests.ranks import on_ranks, rank, world
-from tests.runtime.oracle import MODES, OVERLAP, Net, Pair, batch, bits, build, loss_of
+from tests.runtime.oracle import MODES, OVERLAP, TRANSPORTS, Net, Pair, batch, bits, build, loss_of
 
 modes = pytest.mark.parametrize("mode", MODES)
-transports = pytest.mark.parametrize("transport", ["p2p", "collective"])
+transports = pytest.mark.parametrize("transport", TRANSPORTS)
 TINY = {"bucket_mb": 1e-6}
 
 
@@ -70,7 +69,7 @@ def test_sleeps_and_poisoned_buffers_give_the_same_bits(mode):
     longest = 0.004 * rank()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Scratch, "get", poisoned(Scratch.get))
-        patch.setattr(PointToPoint, "_buffer", poisoned(PointToPoint._buffer))
+        patch.setattr(Direct, "_buffer", poisoned(Direct._buffer))
         assert run() == calm
 
 

@@ -16,6 +16,7 @@ from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import (
     MODES,
     OPTIMIZERS,
+    TRANSPORTS,
     Layerwise,
     Pair,
     assert_replicas_identical,
@@ -26,7 +27,7 @@ from tests.runtime.oracle import (
     loss_of,
 )
 
-transports = pytest.mark.parametrize("transport", ["p2p", "collective"])
+transports = pytest.mark.parametrize("transport", TRANSPORTS)
 sharded_modes = pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "plain"])
 
 

@@ -18,7 +18,9 @@ from tests.runtime.oracle import MODES, count_sent_bytes, everyones
 )
 def test_traffic_and_state_are_as_planned(mode, ratio):
     model = nn.Sequential(*(nn.Linear(192, 192, bias=False) for _ in range(4)))
-    optimizer = distopt.wrap(model, torch.optim.Adam(model.parameters()), MODES[mode] | {"bucket_mb": 0.2})
+    optimizer = distopt.wrap(
+        model, torch.optim.Adam(model.parameters()), MODES[mode] | {"bucket_mb": 0.2, "transport": "p2p"}
+    )
     with count_sent_bytes() as sent:
         model(torch.ones(192)).sum().backward()
         optimizer.step()

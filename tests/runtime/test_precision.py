@@ -13,6 +13,7 @@ from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import (
     MODES,
     OPTIMIZERS,
+    TRANSPORTS,
     Pair,
     assert_replicas_identical,
     batch,
@@ -24,7 +25,7 @@ from tests.runtime.oracle import (
 
 modes = pytest.mark.parametrize("mode", MODES)
 late_modes = pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "overlap"])
-transports = pytest.mark.parametrize("transport", ["p2p", "collective"])
+transports = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
 def state_bits(optimizer):
@@ -269,7 +270,7 @@ def test_reduce_dtype_halves_the_gradients_on_the_link(mode, transport, wire):
     pair.check(rtol=0, atol=1e-3 if wire == "bf16" else 1e-4)
     assert bits(pair.module) != bits(full.module)
     assert pair.optimizer.plan.sent_bytes[0] < full.optimizer.plan.sent_bytes[0]
-    assert ("summed in float32" in str(pair.optimizer.plan)) == (transport == "p2p")
+    assert ("summed in float32" in str(pair.optimizer.plan)) == (transport != "collective")
 
 
 @on_ranks(3)

@@ -14,7 +14,7 @@ from torch import nn
 
 import distopt
 from tests.ranks import rank, run, world
-from tests.runtime.oracle import OPTIMIZERS, Layerwise, Pair, bits, build, everyones, loss_of
+from tests.runtime.oracle import OPTIMIZERS, TRANSPORTS, Layerwise, Pair, bits, build, everyones, loss_of
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 100))
 CHUNK = 50
@@ -54,7 +54,7 @@ def draw_strategy(pick, size):
         "overlap": lambda p: maybe(p * 1.4, True, {"into": "forward"}),
     }
     strategy = {key: block(0.4) for key, block in blocks.items()}
-    strategy |= {"transport": pick.choice(["p2p", "collective"]), "bucket_mb": pick.choice([1e-6, 0.002, 1])}
+    strategy |= {"transport": pick.choice(TRANSPORTS), "bucket_mb": pick.choice([1e-6, 0.002, 1])}
     overrides = [
         lambda: {"overlap": blocks["overlap"](0.5)},
         lambda: {"sharded": pick.choice([False, {"share": 0}, {"share": 2.5}])},

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tests.ranks import rank, run, world
-from tests.runtime.oracle import Both, Pair, build
+from tests.runtime.oracle import TRANSPORTS, Both, Pair, build
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 25))
 CHUNK = 25
@@ -41,7 +41,7 @@ class Loop:
         self.clip = not self.early and pick.choice([None, "stage", "method"])
         self.strategy = {
             "bucket_mb": pick.choice([1e-6, 0.003, 1]),
-            "transport": pick.choice(["p2p", "collective"]),
+            "transport": pick.choice(TRANSPORTS),
             "sharded": pick.choice([False, {"stage": 1}, {"stage": 2}]),
             "overlap": bool(into) and {"into": into},
             "accumulate": self.steps > 1 and {"steps": self.steps, "reduce": pick.choice(["last", "every"])},

@@ -89,7 +89,9 @@ def test_traffic_follows_the_touched_rows(mode):
     sent = []
     for rows in (1000, 100_000):
         model = build(lambda rows=rows: Lookup(rows))
-        optimizer = distopt.wrap(model, RULES["adagrad"](model.parameters()), MODES[mode])
+        optimizer = distopt.wrap(
+            model, RULES["adagrad"](model.parameters()), MODES[mode] | {"transport": "p2p"}
+        )
         with count_sent_bytes() as counter:
             model(rank()).backward()
             optimizer.step()
@@ -97,7 +99,7 @@ def test_traffic_follows_the_touched_rows(mode):
         sent.append(counter["data"])
         held = optimizer.state[model.table.weight]["sum"].numel()
         assert held == rows * 5 // (1 if mode == "plain" else world())
-    assert max(sent) < 3000
+    assert 0 < max(sent) < 3000
 
 
 @on_ranks(2)

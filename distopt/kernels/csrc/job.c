@@ -7,6 +7,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <emmintrin.h>
 #endif
 
 enum {
@@ -15,8 +16,7 @@ enum {
     PIECE = 1 << 15,
     /* The second pass follows the first after this many elements, while they are still in the cache. */
     ROUND = 1 << 18,
-    /* Prefetching runs this many elements ahead, or, in a short tensor, in the next one. */
-    AHEAD = 256,
+    /* In a tensor this short, prefetching runs in the next one. */
     SHORT = 1024,
 };
 
@@ -60,6 +60,7 @@ static Factors factors(const Job *job, int layerwise, double t) {
     const Options *o = &job->options;
     Factors f = {.rule = job->rule, .format = job->format, .shrink = 1, .decay = o->weight_decay, .eps = o->eps};
     f.lr = o->lr;
+    f.addends = job->addends, f.weights = job->weights;
 
     /* Multiplying is faster, and gives the same bits where the scale is a power of two. */
     int exponent;
@@ -90,6 +91,7 @@ static Factors factors(const Job *job, int layerwise, double t) {
 static Span span_of(const Job *job, const Piece *piece, const Piece *next) {
     Span span = job->rows[piece->row].span;
     const Span *jump = next && span.size <= SHORT ? &job->rows[next->row].span : NULL;
+    span.offset = piece->offset;
     span.size = span.size - piece->offset < PIECE ? span.size - piece->offset : PIECE;
     for (int c = 0; c < COLUMNS; c++) {
         if (!span.column[c]) continue;
@@ -104,6 +106,26 @@ static void adapt(const Job *job, Factors f, const Span *span, const double squa
     double unused[2];
     *(job->rule == SGD ? &f.ratio : &f.lr) *= trust_ratio(job, squares);
     job->run_span(ADAPT, &f, span, unused);
+}
+
+/* Past the cache where the processor can, which spares reading the memory that is overwritten. */
+static void stream(char *to, const char *from, int64_t size) {
+    int64_t done = 0;
+#if defined(__x86_64__)
+    if ((uintptr_t)to % 16 == 0 && size >= 4096) {
+        for (; done + 16 <= size; done += 16)
+            _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
+        _mm_sfence();
+    }
+#endif
+    memcpy(to + done, from + done, size - done);
+}
+
+/* While the span's new weights are still in the cache. */
+static void hand_out(const Job *job, const Row *row, const Span *span) {
+    int bytes = element_bytes(job->format, PARAM);
+    for (int k = 0; k < job->copies; k++)
+        stream(row->copies[k] + span->offset * bytes, span->column[PARAM], span->size * bytes);
 }
 
 /* A task is the pieces that start within one stretch of PIECE elements, so small tensors go in bulk. */
@@ -131,7 +153,9 @@ static void take_tasks(void *argument) {
             Span span = span_of(job, piece, i + 1 < stop ? piece + 1 : NULL);
             if (work->pass == ADAPT) adapt(job, f, &span, job->squares[piece->row]);
             else job->run_span(work->pass, &f, &span, piece->squares);
-            if (work->both && row->span.size <= PIECE) adapt(job, f, &span, piece->squares);
+            int whole = work->both && row->span.size <= PIECE;
+            if (whole) adapt(job, f, &span, piece->squares);
+            if (whole || work->pass != MEASURE) hand_out(job, row, &span);
         }
     }
 }

@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     Span span;
     float *step;
+    char *const *copies; /* the first elements of the tensors that get the new weights too */
 } Row;
 
 typedef struct {
@@ -24,6 +25,8 @@ typedef struct {
     Options options;
     int64_t count;
     Row *rows;
+    int addends, copies;
+    double weights[1 + MOST_ADDENDS];
     double (*squares)[2]; /* one pair per row: MEASURE writes them and ADAPT reads them */
 } Job;
 

@@ -106,6 +106,13 @@ TARGET void ENTRY(enum Pass pass, const Factors *f, const Span *span, double squ
         int bytes = element_bytes(f->format, c);
         tail.column[c] = memcpy(padded[c], span->column[c] + body.size * bytes, tail.size * bytes);
     }
+    double padded_addends[MOST_ADDENDS][BLOCK];
+    char *addends[MOST_ADDENDS];
+    tail.addends = addends;
+    for (int k = 0, bytes = element_bytes(f->format, GRAD); k < f->addends; k++) {
+        addends[k] = memset(padded_addends[k], 0, sizeof padded_addends[k]);
+        memcpy(addends[k], span->addends[k] + (span->offset + body.size) * bytes, tail.size * bytes);
+    }
     run_blocks(pass, f, &tail, squares);
     for (int c = 0; c < COLUMNS; c++) {
         if (!span->column[c] || c == GRAD || (pass == MEASURE && c < GRAD)) continue;

@@ -25,37 +25,65 @@ static int is_complete(const Job *job, PyObject *columns[COLUMNS + 1]) {
     return job->rule == SGD || (job->rule == ADAGRAD && columns[FIRST] != Py_None);
 }
 
+/* The three lists of a fused pass come together, or not at all. */
+static int count_extras(PyObject *addends, PyObject *weights, PyObject *copies, int passes, Job *job) {
+    Py_ssize_t count = addends && weights && copies ? PyList_Size(addends) : -1;
+    if (count < 0 || count > MOST_ADDENDS || (count && (PyList_Size(weights) != count + 1 || passes != DO_UPDATE))) {
+        PyErr_Format(PyExc_ValueError, "Only a plain update takes addends: up to %d, and one more weight.",
+                     MOST_ADDENDS);
+        return 0;
+    }
+    job->addends = count, job->copies = PyList_Size(copies);
+    for (int k = 0; count && k <= count; k++) job->weights[k] = PyFloat_AsDouble(PyList_GetItem(weights, k));
+    return !PyErr_Occurred();
+}
+
+/* Their pointers lie behind the rows. */
+static int read_extras(Torch torch, PyObject *columns[COLUMNS + 1], PyObject *addends, PyObject *copies, Job *job) {
+    char **of_addends = (char **)(job->rows + job->count), **of_copies = of_addends + job->count * job->addends;
+    for (int64_t i = 0; i < job->count; i++) {
+        job->rows[i].span.addends = of_addends + i * job->addends;
+        job->rows[i].copies = of_copies + i * job->copies;
+    }
+    return distopt_read_alike(torch, columns[GRAD], addends, of_addends) &&
+           distopt_read_alike(torch, columns[PARAM], copies, of_copies);
+}
+
 static PyObject *run(PyObject *module, PyObject *args, PyObject *kwargs) {
     static char *keywords[] = {
         "", "", "", "", "", "", "", "",
         "lr", "beta1", "beta2", "eps", "weight_decay", "lr_decay", "warmup_lr_multiplier", "warmup_num_iters",
         "momentum", "dampening", "grad_scale", "coeff", "trust_eps",
         "decoupled", "amsgrad", "maximize", "bias_correction", "nesterov", "adapt", "trust_clip", "lr_in_momentum",
-        NULL};
+        "addends", "weights", "copies", NULL};
     Job job = {.options.grad_scale = 1};
     Options *o = &job.options;
     Torch torch;
-    PyObject *squares, *c[COLUMNS + 1];
+    PyObject *squares, *c[COLUMNS + 1], *addends = NULL, *weights = NULL, *copies = NULL;
     int set, rule, passes;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "(OO!)iipii(OOOOOOO)O|$dddddddddddddpppppppp", keywords,
+            args, kwargs, "(OO!)iipii(OOOOOOO)O|$dddddddddddddppppppppO!O!O!", keywords,
             &torch.reader, &PyType_Type, &torch.tensor_type, &set, &job.threads, &job.openmp, &rule, &passes,
             &c[PARAM], &c[MASTER], &c[GRAD], &c[FIRST], &c[SECOND], &c[LARGEST], &c[COLUMNS], &squares,
             &o->lr, &o->beta1, &o->beta2, &o->eps, &o->weight_decay, &o->lr_decay, &o->warmup_lr_multiplier,
             &o->warmup_num_iters, &o->momentum, &o->dampening, &o->grad_scale, &o->coeff, &o->trust_eps,
             &o->decoupled, &o->amsgrad, &o->maximize, &o->bias_correction, &o->nesterov, &o->adapt,
-            &o->trust_clip, &o->lr_in_momentum))
+            &o->trust_clip, &o->lr_in_momentum,
+            &PyList_Type, &addends, &PyList_Type, &weights, &PyList_Type, &copies))
         return NULL;
     if (set < 0 || set >= SETS || !functions[set] || job.threads < 1)
         return PyErr_Format(PyExc_ValueError, "Cannot run instruction set %d on %d threads.", set, job.threads);
     job.run_span = functions[set];
     job.rule = rule;
     if (!is_complete(&job, c)) Py_RETURN_FALSE;
+    int extras = addends || weights || copies;
+    if (extras && !count_extras(addends, weights, copies, passes, &job)) return NULL;
 
     job.count = PyList_Size(c[PARAM]);
-    job.rows = PyMem_Malloc(job.count * sizeof(Row));
+    job.rows = PyMem_Malloc(job.count * (sizeof(Row) + (job.addends + job.copies) * sizeof(char *)));
     if (!job.rows) return PyErr_NoMemory();
     int usable = distopt_read_rows(torch, c, &job), done = 0;
+    if (usable && extras) usable = read_extras(torch, c, addends, copies, &job);
     if (usable && passes & (DO_MEASURE | DO_ADAPT)) usable = distopt_read_squares(torch, squares, &job);
     if (usable) {
         Py_BEGIN_ALLOW_THREADS

@@ -22,6 +22,13 @@ INLINE void TYPED(loop)(enum Format outer, enum Format inner, enum Rule rule, en
     const Real ratio = f->ratio, lr = f->lr;
     const int divide = f->divide, nesterov = f->nesterov, decays = f->decays;
     const int64_t size = span->size;
+    const int addends = pass == UPDATE ? f->addends : 0;
+    const char *addend[MOST_ADDENDS];
+    Real weights[1 + MOST_ADDENDS];
+    for (int k = 0; k < addends; k++) {
+        addend[k] = span->addends[k] + span->offset * element_bytes(inner, GRAD);
+        weights[k] = f->weights[k], weights[k + 1] = f->weights[k + 1];
+    }
     Sums w_sums = {0}, d_sums = {0};
 
     for (int64_t block = 0; block < size; block += BLOCK) {
@@ -30,6 +37,7 @@ INLINE void TYPED(loop)(enum Format outer, enum Format inner, enum Rule rule, en
         if (rule != ADAM || pass != ADAPT) prefetch(span->ahead[GRAD], block, inner);
         if (rule != SGD || (first && pass != MEASURE)) prefetch(span->ahead[FIRST], block, inner);
         if (rule == ADAM) prefetch(span->ahead[SECOND], block, inner);
+        for (int k = 0; k < addends; k++) prefetch((uintptr_t)addend[k], block + AHEAD, inner);
 #pragma GCC unroll 8
         for (int lane = 0; lane < BLOCK; lane += LANES) {
             const int64_t i = block + lane;
@@ -38,7 +46,12 @@ INLINE void TYPED(loop)(enum Format outer, enum Format inner, enum Rule rule, en
                 Reals master = LOAD(masters);
                 w = (Reals)CHOOSE(TYPED(rounded)(outer, master) == w, master, w);
             }
-            if (rule != ADAM || pass != ADAPT) g = divide ? LOAD(grads) / unscale : LOAD(grads) * unscale;
+            if (rule != ADAM || pass != ADAPT) {
+                g = LOAD(grads);
+                if (addends) g *= weights[0];
+                for (int k = 0; k < addends; k++) g += weights[k + 1] * LOAD(addend[k]);
+                g = divide ? g / unscale : g * unscale;
+            }
             if (decays && (rule == SGD ? pass != MEASURE : pass == UPDATE)) g += decay * w;
 
             if (rule == ADAM) {

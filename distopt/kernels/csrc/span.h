@@ -15,10 +15,18 @@ enum Format { F32, F64, BF16, F16, BF16_MASTERED, F16_MASTERED };
 /* SGD's momentum buffer and Adagrad's sum are in FIRST; Adam has m, v and the largest v. */
 enum Column { PARAM, MASTER, GRAD, FIRST, SECOND, LARGEST, COLUMNS };
 
+/* Prefetching runs this many elements ahead. */
+enum { AHEAD = 256 };
+
+/* The gradient may be a weighted sum of GRAD and of up to this many more tensors like it. */
+enum { MOST_ADDENDS = 63 };
+
 typedef struct {
     char *column[COLUMNS]; /* NULL where unused */
     int64_t size;
     uintptr_t ahead[COLUMNS]; /* memory that is needed next, to prefetch in step with the work */
+    char *const *addends;     /* the tensors' first elements */
+    int64_t offset;           /* of the span in them, in elements */
 } Span;
 
 /* The options, step count and trust ratio of one tensor, reduced to what the loops multiply by. */
@@ -31,6 +39,8 @@ typedef struct {
     double keep1, take1, debias1, keep2, take2, root_debias2, eps;
     double ratio; /* scales what enters SGD's momentum */
     double lr;
+    int addends;
+    const double *weights; /* of GRAD, and then of each addend */
 } Factors;
 
 /* MEASURE leaves the squares of the two norms in `squares`. */

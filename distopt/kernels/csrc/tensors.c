@@ -160,6 +160,24 @@ int distopt_read_rows(Torch torch, PyObject *columns[COLUMNS + 1], Job *job) {
     return 1;
 }
 
+int distopt_read_alike(Torch torch, PyObject *model, PyObject *lists, char **pointers) {
+    Reader reader = open_reader(torch);
+    Py_ssize_t rows = PyList_Size(model), count = PyList_Size(lists);
+    for (Py_ssize_t i = 0; count && i < rows; i++) {
+        View first, other;
+        if (!read_view(&reader, PyList_GetItem(model, i), &first)) return 0;
+        for (Py_ssize_t k = 0; k < count; k++) {
+            PyObject *column = PyList_GetItem(lists, k);
+            if (!PyList_Check(column) || PyList_Size(column) != rows) return 0;
+            PyObject *tensor = PyList_GetItem(column, i);
+            if (!read_view(&reader, tensor, &other) || is_negated(tensor, &other)) return 0;
+            if (other.format != first.format || !is_alike(&first, &other)) return 0;
+            *pointers++ = other.data;
+        }
+    }
+    return 1;
+}
+
 int distopt_read_squares(Torch torch, PyObject *squares, Job *job) {
     Reader reader = open_reader(torch);
     View view, wanted = {.ndim = 2, .size = 2 * job->count, .shape = {job->count, 2}};

@@ -13,10 +13,13 @@ typedef struct {
     PyObject *tensor_type;
 } Torch;
 
-/* Both functions return 0, with no exception set, unless the loops can safely run over the memory. */
+/* These functions return 0, with no exception set, unless the loops can safely run over the memory. */
 
 /* Fills the job's format and rows. `columns` has a list or None per `Column`, and then the list of steps. */
 int distopt_read_rows(Torch torch, PyObject *columns[COLUMNS + 1], Job *job);
+
+/* `lists` is a list of lists, each like `model`. `pointers` gets their tensors' memory, row by row. */
+int distopt_read_alike(Torch torch, PyObject *model, PyObject *lists, char **pointers);
 
 int distopt_read_squares(Torch torch, PyObject *squares, Job *job);
 
