@@ -10,7 +10,7 @@ from torch import nn
 from distopt import kernels
 from distopt.cli.user_code import Function, build_model, build_optimizer
 from distopt.plan import Plan
-from distopt.plan.plan import _show as show_bytes
+from distopt.plan.plan import show_bytes
 from distopt.runtime.startup import Machine
 from distopt.runtime.wrap import assemble
 from distopt.strategy import Resolution

@@ -118,7 +118,7 @@ class Plan:
         consumed = any(bucket.consumed for bucket in self._buckets)
         return [
             f"{len(self._specs)} tensors with {numel:,} elements in {len(self._buckets)} buckets of about "
-            f"{_show(self._setting.bucket_bytes)}; transport: {self._setting.transport}",
+            f"{show_bytes(self._setting.bucket_bytes)}; transport: {self._setting.transport}",
             f".grad is consumed by {', '.join(taken)}"
             if consumed
             else ".grad holds the average, as under DDP",
@@ -130,12 +130,14 @@ class Plan:
         rows = [("rank", "owns", "state", "sends per update")]
         for index, rank in enumerate(self._ranks[:_LISTED]):
             part = f"{owned[index] / (owned[: self._policy.owners].sum() or 1):.1%}" if sharded else "a copy"
-            rows.append((str(rank), part, _show(self.state_bytes[index]), _show(self.sent_bytes[index])))
+            rows.append(
+                (str(rank), part, show_bytes(self.state_bytes[index]), show_bytes(self.sent_bytes[index]))
+            )
         lines = ["{:>6}  {:>7}  {:>10}  {:>16}".format(*row) for row in rows]
         if len(self._ranks) > _LISTED:
-            most = _show(max(self.state_bytes[_LISTED:]))
+            most = show_bytes(max(self.state_bytes[_LISTED:]))
             lines.append(f"  {format_ranks(self._ranks[_LISTED:])}: at most {most} of state each")
-        return [*lines, f"Unsharded, each rank would hold {_show(self.unsharded_state_bytes)} of state."]
+        return [*lines, f"Unsharded, each rank would hold {show_bytes(self.unsharded_state_bytes)} of state."]
 
     def _traffic(self) -> str:
         gradients = sum(self._numel(bucket) * ITEM_BYTES[bucket.dtype] for bucket in self._travelling())
@@ -157,7 +159,7 @@ class Plan:
         return text
 
 
-def _show(size: float) -> str:
+def show_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if size < 1024:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"

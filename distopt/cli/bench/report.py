@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distopt.demo.race import WARM_UP_STEPS, fastest, ratio
-from distopt.plan.plan import _show as show_bytes
+from distopt.plan.plan import show_bytes
 from distopt.runtime.phases import Phase
 from distopt.strategy.schema import Settings
 
