@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from distopt.errors import StrategyError
 from distopt.strategy.schema import BLOCKS, GENERAL_KEYS, Block
 from distopt.strategy.tree import KeyPath, Node
-from distopt.strategy.values import BadKey, show
+from distopt.strategy.values import BadKey, not_a_mapping, show
 
 _MOST_SHOWN = 10
 BOUNDS = {"gt": "above {:g}", "ge": "of at least {:g}", "lt": "below {:g}", "le": "up to {:,.0f}"}
@@ -68,6 +68,8 @@ def unknown_key(path: KeyPath, known: Collection[str]) -> Problem:
         hint = f"Did you mean '{key.lower()}'? Write keys in lower case."
     elif re.split("[:= ]", key)[0] in known:
         hint = "Write a colon and a space between a key and its value."
+    elif key.partition(".")[0] in known:
+        hint = "Keys have no dots. Write {}: {{{}: ...}}.".format(*key[:100].split(".", 1))
     elif len(path) > 1 and key in (*BLOCKS, *GENERAL_KEYS):
         hint = f"It is not an option of {path[0]}. Indent it as far as {path[0]} itself."
     elif len(path) == 1 and key == "ranks":
@@ -114,18 +116,18 @@ def _wrong_value(kind: str, value: Any, context: dict[str, Any], fallback: str) 
         if name in context:
             return f"{show(value)} is out of range. Use a number {words.format(context[name])}."
     if kind == "model_type":
-        return f"{show(value)} is not a mapping. Write keys with values, as in {{key: value}}."
+        return not_a_mapping(value)
     return f"{show(value)} is not allowed here. {fallback}."
 
 
 def _model_at(model: type[Block], location: KeyPath) -> type[Block]:
     for step in location:
         if isinstance(step, str):
-            model = nested_block(model.model_fields[step].annotation) or model
+            model = _nested_block(model.model_fields[step].annotation) or model
     return model
 
 
-def nested_block(annotation: Any) -> type[Block] | None:
+def _nested_block(annotation: Any) -> type[Block] | None:
     """The block that a field holds, alone or in a list."""
     candidates = (item for item in get_args(annotation) if isinstance(item, type) and not get_args(item))
     return next((item for item in candidates if issubclass(item, Block)), None)

@@ -22,11 +22,15 @@ from distopt.strategy.tree import MAX_DEPTH, MAX_VALUES, Node
 from distopt.strategy.values import SWITCHES, comma_advice, parse_number, show
 
 MAX_BYTES = 2**20
+# The parser is slow: it would take many seconds over the values that fit into MAX_BYTES.
+MAX_WRITTEN = 20_000
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)")
 # Editors show these as blanks, or not at all, while YAML takes them for letters or line breaks.
 _FALSE_BLANKS = re.compile("[\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000\ufeff]")
+# Quoted text and YAML's comments are matched only to pass over them. Nothing here can fail and start again.
+_SLASHED = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*|(//.*|/\*(?s:.*?)(?:\*/|(\Z)))""")
 
 
 def read(path: str | os.PathLike[str]) -> Node:
@@ -77,8 +81,19 @@ def _decode(data: bytes, name: str) -> str:
             raise StrategyError(f"{name}: the file is not valid text. Save it as UTF-8.") from None
         # Keys are ASCII, so a legacy code page shows only in comments, or in a pattern that then fails.
         text = data.decode("cp1252", errors="replace")
-    lines = re.split(r"\r\n|\r|\n", _FALSE_BLANKS.sub(" ", text.removesuffix("\x1a")))
-    return "\n".join(map(_without_plain_tabs, lines))
+    text = re.sub(r"\r\n?", "\n", _FALSE_BLANKS.sub(" ", text.removesuffix("\x1a")))
+    return "\n".join(map(_without_plain_tabs, _without_json_comments(text).split("\n")))
+
+
+def _without_json_comments(text: str) -> str:
+    """Editors and DeepSpeed allow // and /* */ in JSON. YAML would take them for a part of the next key."""
+
+    def blank(match: re.Match[str]) -> str:
+        is_comment = match[1] is not None and match[2] is None
+        return " " + "\n" * match[0].count("\n") if is_comment else match[0]
+
+    bare = _SLASHED.sub(blank, text)
+    return bare if re.match(r"(?:\s|#.*\n)*\{", bare) else text
 
 
 def _without_plain_tabs(line: str) -> str:
@@ -140,6 +155,7 @@ class _Builder:
         self.events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         # Per anchor: its value, how many values that holds, and how deep they go.
         self.anchors: dict[str, tuple[Any, int, int]] = {}
+        self.written = 0
         self.count = 0
         self.deepest = 0
 
@@ -162,10 +178,17 @@ class _Builder:
         return StrategyError(f"{self._where(event)}: {message}")
 
     def _account(self, event: Any, count: int, depth: int) -> None:
+        self.written += 1
         self.count += count
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
             raise self._error(event, f"values are nested more than {MAX_DEPTH} deep. Flatten them.")
+        if self.written > MAX_WRITTEN:
+            raise self._error(
+                event,
+                f"the file has over {MAX_WRITTEN:,} keys and values. Check that this is the strategy file, "
+                "and select ranks by ranges and parameters by patterns.",
+            )
         if self.count > MAX_VALUES:
             raise self._error(
                 event, f"with its aliases expanded, the file has over {MAX_VALUES:,} values. Use fewer."
@@ -184,11 +207,21 @@ class _Builder:
         elif isinstance(event, events.SequenceStartEvent):
             value = [self._node(item, depth + 1) for item in self._children()]
         else:
+            self._refuse_run_on(event, depth)
             value = _scalar(event)
         if event.anchor is not None:
             self.anchors[event.anchor] = (value, self.count - count_before, self.deepest - depth)
         self.deepest = max(self.deepest, deepest_before)
         return Node(value, self._where(event))
+
+    def _refuse_run_on(self, event: events.ScalarEvent, depth: int) -> None:
+        """After a missing comma, YAML reads the next line's key as more of the same text."""
+        first, last = event.start_mark.line + 1, event.end_mark.line + 1
+        if depth and event.value and not (event.style or event.anchor or event.tag) and first != last:
+            raise StrategyError(
+                f"{self.name}:{last}: the text from line {first} runs on into this line. "
+                "Look for a missing comma or bracket, and check the indentation."
+            )
 
     def _alias(self, event: Any, depth: int) -> Node:
         if event.anchor not in self.anchors:

@@ -168,3 +168,10 @@ def resolve(strategy: Strategy, places: Sequence[Place], world_size: int) -> Res
         tuple(warnings),
         tuple(trees[key] for key in keys),
     )
+
+
+def resolve_world(strategy: Strategy, world_size: int, per_node: int | None = None) -> Resolution:
+    """For all ranks of a run that need not exist, on nodes of equal size. The default is one node."""
+    per_node = per_node or world_size
+    places = [Place(rank, rank % per_node, rank // per_node) for rank in range(world_size)]
+    return resolve(strategy, places, world_size)

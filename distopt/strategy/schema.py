@@ -264,8 +264,8 @@ class Settings(Block):
     transport: Annotated[Literal["auto", "collective", "p2p", "shared_memory"], BeforeValidator(as_word)] = (
         Field(
             "auto",
-            description="How gradients and weights travel. `auto` is `shared_memory` for CPU ranks on one host, "
-            "`p2p` for other CPU ranks on Gloo, and else `collective`.",
+            description="How gradients and weights travel. `auto` is `shared_memory` for CPU ranks on one "
+            "host, `p2p` for other CPU ranks on Gloo, and else `collective`.",
         )
     )
     bucket_mb: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(

@@ -54,6 +54,10 @@ def comma_advice(text: str) -> str:
     )
 
 
+def not_a_mapping(value: Any) -> str:
+    return f"{show(value)} is not a mapping. Write keys with values, as in {{key: value}}."
+
+
 def as_number(value: Any) -> float:
     number = parse_number(value.strip()) if isinstance(value, str) else value
     if isinstance(value, str) and _WITH_COMMA.fullmatch(value[:_LONGEST_NUMBER].strip()):

@@ -1,10 +1,8 @@
-from distopt.strategy import Place, Strategy, resolve
+from distopt.strategy import Strategy, resolve_world
 
 
 def resolved(source, world_size=1, per_node=None):
-    per_node = per_node or world_size
-    places = [Place(rank, rank % per_node, rank // per_node) for rank in range(world_size)]
-    return resolve(Strategy(source), places, world_size)
+    return resolve_world(Strategy(source), world_size, per_node)
 
 
 def settings(source):

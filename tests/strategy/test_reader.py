@@ -43,6 +43,8 @@ SPELLINGS = {
     "document markers": f"%YAML 1.1\n---\n{CLEAN}...\n---\n",
     "json": json.dumps(CONTENT, separators=(",", ":")),
     "json with tabs": json.dumps(CONTENT, indent="\t"),
+    "json with comments": "// it's a /* note\n"
+    + json.dumps(CONTENT, indent=1).replace(",\n", ', // "why"\n').replace("2", "2 /* or\n1 */"),
     "yes and no": CLEAN.replace("true", "yes").replace("false", "No"),
     "on and off": CLEAN.replace("true", "ON").replace("false", "off"),
     "quoted switches": CLEAN.replace("true", '"true"').replace("false", "'no'"),
@@ -72,6 +74,12 @@ def test_a_tiny_number_stays_a_number(write):
 def test_json_escapes_in_a_pattern(write):
     exclude = settings(write(json.dumps({"lars": {"exclude": ["\U0001d6fc.*", "\ud835"]}}))).lars.exclude
     assert [selector.pattern for selector in exclude] == ["\U0001d6fc.*", "\ufffd"]
+
+
+def test_slashes_in_quotes_are_no_comment(write):
+    patterns = ["a//b", "/*", '"//', "*/"]
+    exclude = settings(write(json.dumps({"lars": {"exclude": patterns}}))).lars.exclude
+    assert [selector.pattern for selector in exclude] == patterns
 
 
 def test_anchors_and_merge_keys(write):
@@ -112,7 +120,11 @@ REFUSED = {
     "empty block": ("overlap: true\nsharded:\n", r"s.yaml:2: sharded: an empty value.*true, false"),
     "empty rate": ("optimizer:\n  name: sgd\n  lr:\n", r"s.yaml:3: optimizer.lr: the value is empty"),
     "markdown": ("```yaml\nsharded: true\n```\n", r"s.yaml:1: this is a Markdown fence"),
-    "slashes": ('// note\n{\n  "sharded": true\n}', r"s.yaml:1: // does not start a comment"),
+    "slashes": ("// note\nsharded: true\n", r"s.yaml:1: // does not start a comment"),
+    "line after a comment": ('{/* a\nb */ "clip":\n{"norm": 1}}', r"s.yaml:3: clip.norm: unknown key"),
+    "unclosed comment": ('{"clip": false}\n/* "sharded": true', r"s.yaml:2: "),
+    "missing comma": ('{"lars": {"exclude": a\n"eps":1}}', r"s.yaml:2: .*from line 1.*missing comma"),
+    "dotted key": ("sharded.stage: 2", r"s.yaml:1: .*sharded: \{stage: ...\}"),
     "not indented": ("clip: true\nmax_norm: 1\n", r"s.yaml:2: max_norm: .*under clip"),
     "indented too far": ("sharded:\n  overlap: true\n", r"s.yaml:2: sharded.overlap: .*not an option"),
     "unclosed": ("sharded: {stage: 2\noverlap: true\n", r"s.yaml:2: .*from line 1"),
@@ -126,6 +138,7 @@ REFUSED = {
     "list as key": ("[0, 1]: 2", r"s.yaml:1: a key must be"),
     "merge of a scalar": ("<<: 3", r"s.yaml:1: << merges mappings only"),
     "too large": ("#" * (2**20 + 1), r"s.yaml: .*over 1 MB"),
+    "too long": ("a:\n" + "- 1\n" * 200_000, r"s.yaml:19999: .*over 20,000 keys and values"),
     "too deep": ("a: " + "[" * 5000, r"s.yaml:1: .*more than 32 deep"),
     "deep through aliases": (ALIAS_TOWER, r"s.yaml:32: .*more than 32 deep"),
     "alias bomb": (BOMB, r"s.yaml:6: .*aliases expanded"),
