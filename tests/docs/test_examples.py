@@ -78,7 +78,7 @@ def test_explain(command, tmp_path):
 @runs("docs/choosing.md", code="# my_model.py", explain="distopt explain", bench="distopt bench")
 def test_explain_and_bench_with_a_model_of_your_own(code, explain, bench, tmp_path):
     code.save(tmp_path / "my_model.py")
-    assert "8 like nodes" in explain.shell(tmp_path)
+    assert "4 tensors with 16,897 elements" in explain.shell(tmp_path)
     output = bench.shell(tmp_path, {"--model": "--rounds 2 --steps 1 --model"})
     assert "data_parallel" in output and "sharded_overlap" in output and "fastest" in output.lower()
 
