@@ -1,6 +1,6 @@
 """Train a character-level GPT with Hugging Face Accelerate. Run it again, and it resumes.
 
-torchrun --standalone --nproc-per-node 2 launch/train_accelerate.py [--strategy FILE] [--steps N] [--out DIR]
+torchrun --standalone --nproc-per-node 2 launch/train_accelerate.py [--strategy FILE] [--steps N] [--root DIR]
 
 Needs the `huggingface` extra.
 """
@@ -18,7 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 # The loop clips, so the update overlaps the next forward pass and not backward.
 parser.add_argument("--strategy", default={"sharded": {"stage": 2}, "overlap": {"into": "forward"}})
 parser.add_argument("--steps", type=int, default=300, help="updates in all, those of earlier runs included")
-parser.add_argument("--out", type=Path, default="checkpoints/accelerate")
+parser.add_argument("--root", type=Path, default="checkpoints/accelerate")
 args = parser.parse_args()
 
 # The one change: this class in place of Accelerator, and its strategy.
@@ -38,8 +38,8 @@ model, optimizer, warm_up = accelerator.prepare(model, optimizer, warm_up)
 accelerator.print(optimizer.optimizer.plan)
 
 torch.manual_seed(accelerator.process_index)  # Each rank reads other passages.
-if args.out.exists():
-    accelerator.load_state(args.out)  # The random state too.
+if args.root.exists():
+    accelerator.load_state(args.root)  # The random state too.
 
 step = warm_up.scheduler.last_epoch
 while step < args.steps:
@@ -57,5 +57,5 @@ while step < args.steps:
         if step % 50 == 0 or step in (1, args.steps):
             accelerator.print(f"step {step}: loss {loss.item():.3f}")
 
-accelerator.save_state(args.out)  # On every rank.
+accelerator.save_state(args.root)  # On every rank.
 accelerator.end_training()

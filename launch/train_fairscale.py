@@ -1,6 +1,8 @@
 """Keep fairscale's ShardedDataParallel, and build its OSS from a strategy: here, LAMB.
 
 torchrun --standalone --nproc-per-node 2 launch/train_fairscale.py [--steps N]
+
+Needs the `fairscale` extra.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Train a small Llama on characters with Hugging Face's Trainer. Run it again, and it resumes.
 
-torchrun --standalone --nproc-per-node 2 launch/train_hf_trainer.py [--strategy FILE] [--steps N] [--out DIR]
+torchrun --standalone --nproc-per-node 2 launch/train_hf_trainer.py [--strategy FILE] [--steps N] [--root DIR]
 
 Needs the `huggingface` extra. Nothing is downloaded.
 """
@@ -18,7 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 # The Trainer clips, so the update overlaps the next forward pass and not backward.
 parser.add_argument("--strategy", default={"sharded": {"stage": 2}, "overlap": {"into": "forward"}})
 parser.add_argument("--steps", type=int, default=300)
-parser.add_argument("--out", default="checkpoints/hf_trainer")
+parser.add_argument("--root", default="checkpoints/hf_trainer")
 args = parser.parse_args()
 
 
@@ -36,7 +36,7 @@ config = LlamaConfig(
     num_attention_heads=4,
 )
 arguments = TrainingArguments(
-    args.out,
+    args.root,
     use_cpu=not torch.accelerator.is_available(),
     max_steps=args.steps,
     per_device_train_batch_size=8,
@@ -59,7 +59,7 @@ trainer = DistoptTrainer(
     strategy=args.strategy,
 )
 trainer.accelerator.wait_for_everyone()  # The first rank makes the folder.
-trainer.train(resume_from_checkpoint=get_last_checkpoint(args.out))
+trainer.train(resume_from_checkpoint=get_last_checkpoint(args.root))
 trainer.evaluate()
 trainer.save_model()
-trainer.accelerator.end_training()
+trainer.end()

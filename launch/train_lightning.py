@@ -1,6 +1,8 @@
 """Train a character-level GPT with Lightning, which starts the ranks itself. Run it again to resume.
 
-python launch/train_lightning.py [--strategy FILE] [--devices N] [--epochs N] [--root FOLDER]
+python launch/train_lightning.py [--strategy FILE] [--devices N] [--epochs N] [--root DIR]
+
+Needs the `lightning` extra.
 """
 
 import argparse
@@ -38,7 +40,7 @@ class LanguageModel(lightning.LightningModule):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--strategy", default=Path(__file__).parent.parent / "configs/sharded_overlap.yaml")
+parser.add_argument("--strategy", default={"sharded": {"stage": 2}, "overlap": True})
 parser.add_argument("--devices", type=int, default=2)
 parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--batches", type=int, default=100, help="per epoch and rank")

@@ -7,6 +7,7 @@ from typing import Any
 from accelerate import Accelerator, DDPCommunicationHookType, DistributedType  # type: ignore[import-untyped]
 
 from distopt.errors import StrategyError
+from distopt.integrations import _shared
 from distopt.meta import Chain
 
 _ENGINES = {"deepspeed": "DeepSpeed", "fsdp": "FSDP", "megatron_lm": "Megatron-LM"}
@@ -56,18 +57,7 @@ def require_fit(accelerator: Accelerator, chain: Chain) -> None:
             f"the framework has an optimizer of its own. Remove this block, and choose {block.name} and its "
             "options in TrainingArguments, or in the optimizer that you pass to prepare().",
         )
-    if job.having("accumulate"):
-        raise job.refusal(
-            "accumulate",
-            "the framework counts the micro-batches, for its scheduler, logs and checkpoints too. Remove "
-            f"this block, and set gradient_accumulation_steps={max(policy.steps)}.",
-        )
-    if job.having("local_sgd"):
-        raise job.refusal(
-            "local_sgd",
-            "the ranks would differ, and the framework saves the first one's weights and state for all. "
-            "Remove this block, or use distopt.wrap() and distopt.save() in a loop of your own.",
-        )
+    _shared.require_fit(chain, "gradient_accumulation_steps", accelerator.scaler is not None)
     if policy.loss_scaled and accelerator.scaler_handler is not None:
         raise job.refusal(
             "precision.loss_scale",
@@ -78,11 +68,4 @@ def require_fit(accelerator: Accelerator, chain: Chain) -> None:
             "overlap",
             "with `sync_each_batch`, the first micro-batch's backward would make the update. Turn that off, "
             "or use `overlap: {into: forward}`.",
-        )
-    if accelerator.scaler is not None and policy.consumers and not policy.loss_scaled:
-        raise job.refusal(
-            policy.consumers[0],
-            "this consumes `.grad`, which the GradScaler of fp16 has to read. Use bf16, or let "
-            "`precision: {loss_scale: dynamic}` replace the GradScaler"
-            + (", with `overlap: {into: forward}`." if policy.early else "."),
         )

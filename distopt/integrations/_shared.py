@@ -1,38 +1,103 @@
-"""What every adapter needs: the strategy before `wrap`, a framework's kind of backward, skipped updates."""
+"""What means the same under every framework: refusals, accumulation, and a framework's kind of backward."""
 
+import contextlib
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from distopt.errors import StrategyError
 from distopt.meta import Chain
 from distopt.runtime.optimizer import DistributedOptimizer
-from distopt.strategy import Place, Strategy, resolve
+from distopt.strategy import Resolution, Strategy, resolve_world
 
 
-def chain_of(strategy: Strategy) -> Chain:
-    """All ranks' stages, for an adapter's refusals. It does not communicate, so it takes nodes for equal."""
+def foresee(strategy: Strategy) -> Resolution:
+    """All ranks' settings before `wrap`. This does not communicate, so it only guesses at the nodes."""
     size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    places = [Place(rank, rank % per_node, rank // per_node) for rank in range(size)]
-    return Chain(resolve(strategy, places, size))
+    return resolve_world(strategy, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
-def backward(optimizer: DistributedOptimizer, loss: Tensor, **kwargs: Any) -> None:
-    """`loss.backward(**kwargs)`, also under `precision.loss_scale`.
+def chain_of(optimizer: DistributedOptimizer) -> Chain:
+    return optimizer._pipeline.site.chain
+
+
+def parameters(*optimizers: Optimizer) -> list[Tensor]:
+    return [param for one in optimizers for group in one.param_groups for param in group["params"]]
+
+
+def require_fit(chain: Chain, accumulation: str, has_scaler: bool) -> None:
+    """Refuse the stages that no framework can run. `accumulation` is its name for `accumulate.steps`."""
+    job, policy = chain.job, chain.policy
+    if job.having("accumulate"):
+        raise job.refusal(
+            "accumulate",
+            "the framework counts the micro-batches, for its scheduler, logs and checkpoints too. Remove "
+            f"this block, and set {accumulation}={max(policy.steps)}.",
+        )
+    if job.having("local_sgd"):
+        raise job.refusal(
+            "local_sgd",
+            "the ranks would differ, and the framework saves the first one's weights and state for all. "
+            "Remove this block, or use distopt.wrap() and distopt.save() in a loop of your own.",
+        )
+    if has_scaler and policy.consumers and not policy.loss_scaled:
+        raise job.refusal(
+            policy.consumers[0],
+            "this consumes `.grad`, which the GradScaler of fp16 has to read. Use bf16, or let "
+            "`precision: {loss_scale: dynamic}` replace the GradScaler"
+            + (", with `overlap: {into: forward}`." if policy.early else "."),
+        )
+
+
+def require_clipping_fits(chain: Chain, setting: str, max_norm: float | None) -> None:
+    """For a Trainer whose argument `setting` clips by norm."""
+    if max_norm is None or max_norm <= 0:
+        return
+    job = chain.job
+    if chain.policy.early:
+        raise job.refusal(
+            "overlap",
+            f"the Trainer clips at {setting}={max_norm}, which needs the whole gradient, and with "
+            "`into: backward` the first buckets are updated by then. Use `overlap: {into: forward}`, "
+            f"or set {setting}=0.",
+        )
+    if (clip := job.settings[0].clip) and clip.max_norm != max_norm:
+        raise job.refusal(
+            "clip",
+            f"this clips at {clip.max_norm}, and the Trainer at {setting}={max_norm}. "
+            f"Remove this block, or set {setting}={clip.max_norm}.",
+        )
+
+
+def require_nothing_ignored(model: nn.Module) -> None:
+    if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+        raise StrategyError(
+            "The model has parameters or buffers that DDP is to ignore, and there is no DDP here. Remove "
+            "that list to keep them equal on all ranks, or build the DDP yourself, for distopt.wrap()."
+        )
+
+
+@contextlib.contextmanager
+def accumulating(optimizers: Iterable[DistributedOptimizer]) -> Iterator[None]:
+    """Around each micro-batch but the last. Stage 2 reduces them if it can, to hold no whole gradient."""
+    with contextlib.ExitStack() as stack:
+        for optimizer in optimizers:
+            chain = chain_of(optimizer)
+            if chain.policy.early or "sharded.stage: 2" not in chain.policy.consumers:
+                stack.enter_context(optimizer.no_sync())
+        yield
+
+
+def scaled_backward(optimizer: DistributedOptimizer, loss: Tensor, /, *args: Any, **kwargs: Any) -> None:
+    """`loss.backward(...)` under `precision.loss_scale`.
 
     A framework divides each loss itself, so its passes must add up; `optimizer.backward` would average them.
     """
     pipeline = optimizer._pipeline
-    if not pipeline.site.policy.loss_scaled:
-        loss.backward(**kwargs)
-        return
     pipeline.settle()
     with pipeline.intake.weighted(1.0, adds=True) as scale:
-        (loss * scale).backward(**kwargs)
-
-
-def was_skipped(optimizer: DistributedOptimizer) -> bool:
-    """Whether the last `step()` had a gradient and left it out, as a GradScaler does after an overflow."""
-    return bool(optimizer.last_step.weight) and not optimizer.last_step.applied
+        (loss * scale).backward(*args, **kwargs)

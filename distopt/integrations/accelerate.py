@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt.errors import DistoptError, StrategyError
-from distopt.integrations import _huggingface, _shared
+from distopt.integrations import _huggingface, _idle, _shared
+from distopt.meta import Chain
+from distopt.runtime.optimizer import DistributedOptimizer
 from distopt.runtime.wrap import Source, wrap
 from distopt.strategy import Strategy
 
@@ -25,10 +27,6 @@ _open: "weakref.WeakSet[_Prepared]" = weakref.WeakSet()
 
 def _ids(params: Iterable[Tensor]) -> set[int]:
     return {id(param) for param in params}
-
-
-def _parameters(*optimizers: Optimizer) -> Iterator[Tensor]:
-    return (param for one in optimizers for group in one.param_groups for param in group["params"])
 
 
 def _same_gradients(first: list[Tensor], second: list[Tensor]) -> bool:
@@ -53,7 +51,8 @@ class _Prepared(AcceleratedOptimizer):
 
     @property
     def step_was_skipped(self) -> bool:
-        return super().step_was_skipped or _shared.was_skipped(self.optimizer)
+        last = self.optimizer.last_step
+        return super().step_was_skipped or (bool(last.weight) and not last.applied)
 
     def state_dict(self) -> dict[str, Any]:
         return self._whole or super().state_dict()
@@ -75,12 +74,12 @@ class DistoptAccelerator(accelerate.Accelerator):
         _huggingface.require_no_other_engine(kwargs)
         super().__init__(*args, **kwargs)
         _huggingface.require_data_parallel(self)
-        self._chain = _shared.chain_of(self._strategy)
+        self._chain = Chain(_shared.foresee(self._strategy))
         _huggingface.require_fit(self, self._chain)
         if self._chain.policy.loss_scaled:
             self.scaler = None
         # Unlike `_models`, this outlives the free_memory() with which a Trainer begins each train().
-        self._is_served: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         """As Accelerate's. A list of optimizers over one model becomes one optimizer."""
@@ -96,27 +95,40 @@ class DistoptAccelerator(accelerate.Accelerator):
     def _prepare_one(self, obj: Any, first_pass: bool = False, device_placement: bool | None = None) -> Any:
         if _are_optimizers(obj):
             return self.prepare_optimizer(obj)
-        return super()._prepare_one(obj, first_pass, device_placement)
+        if not isinstance(obj, nn.Module):
+            return super()._prepare_one(obj, first_pass, device_placement)
+        if first_pass:
+            # That builds no DDP. Only after this pass is it known whether the model has an optimizer.
+            return self.prepare_model(obj, device_placement, evaluation_mode=True)
+        self._hold_if_idle(obj)
+        return obj
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
-            raise StrategyError(
-                "The model has parameters or buffers that DDP is to ignore, and there is no DDP here. "
-                "Build the DDP yourself, and pass it to distopt.wrap()."
-            )
-        # A model for evaluation needs no optimizer.
-        self._is_served.setdefault(model, evaluation_mode)
-        return super().prepare_model(model, device_placement, evaluation_mode=True)
+        _shared.require_nothing_ignored(model)
+        self._seen[model] = None
+        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
+        if not evaluation_mode:
+            self._hold_if_idle(prepared)
+        return prepared
+
+    def _hold_if_idle(self, model: nn.Module) -> None:
+        served = {key for prepared in self._optimizers for key in prepared._served}
+        _idle.hold(model, served, self.num_processes > 1)
 
     def prepare_optimizer(
         self, optimizer: Optimizer | list[Optimizer], device_placement: bool | None = None
     ) -> AcceleratedOptimizer:
         if not isinstance(optimizer, _Prepared):
             optimizer = self._wrap(optimizer if isinstance(optimizer, list) else [optimizer])
-        for model in self._is_served:
-            self._is_served[model] |= _ids(model.parameters()) <= optimizer._served
+        elif _shared.chain_of(optimizer.optimizer).job.settings != self._chain.job.settings:
+            raise StrategyError(
+                "This optimizer was prepared under another strategy. Pass a new one; to keep the state, "
+                "go through a checkpoint."
+            )
+        self._chain = _shared.chain_of(optimizer.optimizer)  # This one knows the nodes.
+        _idle.release(optimizer._served)
         return super().prepare_optimizer(optimizer)
 
     def _wrap(self, originals: list[Optimizer]) -> _Prepared:
@@ -128,8 +140,8 @@ class DistoptAccelerator(accelerate.Accelerator):
                     f"{type(original).__name__} changes the weights in its train() and eval(), from state "
                     "that distopt takes over. Use an optimizer that is not schedule-free."
                 )
-        models, missing = [], _ids(_parameters(*originals))
-        for model in self._is_served:
+        models, missing = [], _ids(_shared.parameters(*originals))
+        for model in self._seen:
             if held := missing & _ids(model.parameters()):
                 models.append(model)
                 missing -= held
@@ -160,35 +172,36 @@ class DistoptAccelerator(accelerate.Accelerator):
             prepared.optimizers = own
         return prepared
 
+    def _serving(self, model: nn.Module) -> list[DistributedOptimizer]:
+        params = _ids(model.parameters())
+        return [one.optimizer for one in self._optimizers if not params.isdisjoint(one._served)]
+
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         """As Accelerate's, but stage 2 goes on reducing where it can, so as to hold no whole gradient."""
-        policy, params = self._chain.policy, _ids(model.parameters())
-        reduces = "sharded.stage: 2" in policy.consumers and not policy.early
+        with _shared.accumulating(self._serving(model)):
+            yield
+
+    @contextlib.contextmanager
+    def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for prepared in () if reduces else self._optimizers:
-                if not params.isdisjoint(prepared._served):
-                    stack.enter_context(prepared.optimizer.no_sync())
+            for intake in (optimizer._pipeline.intake for optimizer in self._serving(model)):
+                stack.callback(setattr, intake, "syncing", intake.syncing)
+                intake.syncing = True
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        if self._chain.policy.loss_scaled and self._optimizers:
-            if len(self._optimizers) > 1:
-                raise self._chain.job.refusal(
-                    "precision.loss_scale",
-                    "each optimizer has a scale of its own, and backward() cannot tell which one is meant. "
-                    "Prepare them as one list, or remove this key to let Accelerate's GradScaler scale.",
-                )
-            _shared.backward(self._optimizers[0].optimizer, loss / self.gradient_accumulation_steps, **kwargs)
-        else:
+        if not (self._chain.policy.loss_scaled and self._optimizers):
             super().backward(loss, **kwargs)
-        for model, is_served in self._is_served.items():
-            if not is_served and any(param.grad is not None for param in model.parameters()):
-                raise DistoptError(
-                    f"Backward reached a {type(model).__name__} whose optimizer was not prepared, so its "
-                    "gradients are not averaged. Pass that to prepare(), or freeze the model with "
-                    "requires_grad_(False)."
-                )
+            return
+        if len(self._optimizers) > 1:
+            raise self._chain.job.refusal(
+                "precision.loss_scale",
+                "each optimizer has a scale of its own, and backward() cannot tell which one is meant. "
+                "Prepare them as one list, or remove this key to let Accelerate's GradScaler scale.",
+            )
+        loss = loss / self.gradient_accumulation_steps
+        _shared.scaled_backward(self._optimizers[0].optimizer, loss, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         if self.scaler is not None:  # Under `precision.loss_scale`, `.grad` never shows the scale.
@@ -202,7 +215,7 @@ class DistoptAccelerator(accelerate.Accelerator):
             return None
         parameters = list(parameters)
         for prepared in self._optimizers if norm_type == 2 and self.sync_gradients else ():
-            if _same_gradients(parameters, list(_parameters(prepared))):
+            if _same_gradients(parameters, _shared.parameters(prepared)):
                 self.unscale_gradients()
                 return prepared.optimizer.clip_grad_norm_(max_norm)
         if consumers := self._chain.policy.consumers:

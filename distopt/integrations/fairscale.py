@@ -156,10 +156,13 @@ class _OSS(OSS):
         (plain,), rule = inventory.optimizers, inventory.rules[0]
         assert rule is not None
 
+        names: dict[Tensor, str] = {}
+
         @functools.cache
         def recipe(param: Tensor) -> Recipe | None:
-            names = (name for name, other in named_parameters(inventory.module).items() if other is param)
-            return chain.recipe(ParamSpec(next(names, ""), tuple(param.shape), "", param.numel()), index)
+            if param not in names:  # At first, and for a layer that was added later.
+                names.update((other, name) for name, other in named_parameters(inventory.module).items())
+            return chain.recipe(ParamSpec(names.get(param, ""), tuple(param.shape), "", param.numel()), index)
 
         local = functools.partial(_Local, rule=rule, kernel=chain.job.settings[index].kernel, recipe=recipe)
         self._update_count = 0

@@ -10,22 +10,19 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer, _MockOptimizer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import GradClipAlgorithmType
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from distopt.errors import CheckpointError, DistoptError, StrategyError
-from distopt.integrations import _shared
-from distopt.meta import Chain
+from distopt.errors import CheckpointError, DistoptError
+from distopt.integrations import _lightning, _shared
+from distopt.meta.stage import Job
 from distopt.runtime.optimizer import DistributedOptimizer
-from distopt.runtime.site import Disagreement, Site
+from distopt.runtime.site import Disagreement
 from distopt.runtime.wrap import Source, wrap
 from distopt.strategy import Strategy
 
 __all__ = ["DistoptStrategy"]
-_BACKWARD_ARGUMENTS = ("gradient", "retain_graph", "create_graph", "inputs")
 
 
 class DistoptStrategy(DDPStrategy):
@@ -53,6 +50,7 @@ class DistoptStrategy(DDPStrategy):
         self._final_states: dict[Optimizer, dict[str, Any]] = {}
         """What those of the last fit left, for a checkpoint after it."""
         self._undo: contextlib.ExitStack | None = None
+        self._requeue: _lightning.Requeue | None = None
 
     @property
     def _trainer(self) -> Trainer:
@@ -60,8 +58,18 @@ class DistoptStrategy(DDPStrategy):
         return self.lightning_module.trainer
 
     @property
-    def _site(self) -> Site:
-        return self._live[0]._pipeline.site
+    def _loss_scaled(self) -> bool:
+        return bool(self._live) and _shared.chain_of(self._live[0]).policy.loss_scaled
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+        proxy = _lightning.WritingThrough._to_lightning_optimizer
+        self._lightning_optimizers = [proxy(optimizer, self) for optimizer in optimizers]
 
     def configure_ddp(self) -> None:
         """The module stays plain: DDP's buckets would hold the whole gradient, whatever the strategy."""
@@ -72,50 +80,69 @@ class DistoptStrategy(DDPStrategy):
             super().setup(trainer)
         if trainer.state.fn != TrainerFn.FITTING:
             return
-        module, plugin = trainer.lightning_module, self.precision_plugin
-        _check_optimizers(module, self.optimizers, _shared.chain_of(self._strategy))
+        _shared.require_nothing_ignored(trainer.lightning_module)
         self._final_states = {}
         self._undo = undo = contextlib.ExitStack()
-        for optimizer, others in zip(self.optimizers, _foreign(module, self.optimizers), strict=True):
-            given = None if isinstance(optimizer, _MockOptimizer) else optimizer
-            with _frozen(others):
-                self._live.append(wrap(module, given, self._strategy))
-            undo.callback(self._live[-1].close)
-        self.optimizers = list(self._live)
-        _check_settings(trainer, self._site.chain)
+        self._wrap_new_optimizers()
+        plugin = self.precision_plugin
         # Lightning clips and scales in the precision plugin, which is the user's choice and not a strategy's.
         vars(plugin)["clip_grad_by_norm"] = _clip_by_norm
         undo.callback(delattr, plugin, "clip_grad_by_norm")
-        if self._site.policy.loss_scaled and trainer.scaler is not None:
+        if self._loss_scaled and trainer.scaler is not None:
             undo.callback(setattr, plugin, "scaler", trainer.scaler)
             vars(plugin)["scaler"] = None
 
+    def _wrap_new_optimizers(self) -> None:
+        """Collective if there are any: at the start of a fit, and after a callback has replaced them."""
+        optimizers = list(map(_without_proxy, self.optimizers))
+        if optimizers == self._live or self._undo is None:
+            return
+        module = self._trainer.lightning_module
+        _lightning.require_optimizers_fit(module, optimizers, Job(_shared.foresee(self._strategy)))
+        for optimizer in self._live:
+            if optimizer not in optimizers:
+                optimizer.close()
+        kept, self._live = self._live, []
+        for given, others in zip(optimizers, _foreign(module, optimizers), strict=True):
+            if isinstance(given, DistributedOptimizer) and given in kept:
+                self._live.append(given)
+                continue
+            with _frozen(others):
+                wrapped = wrap(module, None if isinstance(given, _MockOptimizer) else given, self._strategy)
+            self._live.append(wrapped)
+            self._undo.callback(wrapped.close)
+        self.optimizers = list(self._live)
+        _lightning.require_fit(self._trainer, _shared.chain_of(self._live[0]))
+
+    def on_train_start(self) -> None:
+        self._requeue = self._requeue or _lightning.Requeue.install(self.cluster_environment)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._wrap_new_optimizers()
+        if self._requeue is not None:
+            self._requeue.poll(self)
+
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Around each micro-batch but the last. Stage 2 reduces them all, and so holds no whole gradient."""
-        site = self._site
-        stage_2 = any(each.sharded and each.sharded.stage == 2 for each in site.chain.job.settings)
-        with contextlib.ExitStack() as stack:
-            for optimizer in self._live if site.policy.early or not stage_2 else ():
-                stack.enter_context(optimizer.no_sync())
+        with _shared.accumulating(self._live):
             yield
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if not (self._live and self._site.policy.loss_scaled):
+        if not self._loss_scaled:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
         module = self._trainer.lightning_module
         loss = self.precision_plugin.pre_backward(closure_loss, module)
-        _shared.backward(self._live[0], loss, **dict(zip(_BACKWARD_ARGUMENTS, args, strict=False)), **kwargs)
+        _shared.scaled_backward(self._live[0], loss, *args, **kwargs)
         return self.precision_plugin.post_backward(loss, module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Collective. The whole state on the first rank, in torch.optim's layout."""
-        optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        optimizer = _without_proxy(optimizer)
         if optimizer in self._final_states:
             return self._final_states[optimizer]
-        if optimizer not in self._live:
+        if isinstance(optimizer, DistributedOptimizer) and optimizer not in self._live:
             raise CheckpointError(
                 "fit() ended in an exception, and the optimizer's state went with it. Save it earlier, with "
                 "ModelCheckpoint(save_on_exception=True), or pass weights_only=True."
@@ -129,6 +156,7 @@ class DistoptStrategy(DDPStrategy):
         return super().optimizer_state(optimizer)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._wrap_new_optimizers()
         for optimizer, state in zip(self._live, checkpoint["optimizer_states"], strict=False):
             # On resuming, the finetuning callbacks replace the list of groups with a longer one.
             groups, known = optimizer.param_groups, optimizer._pipeline.inventory.optimizers[0].param_groups
@@ -147,7 +175,7 @@ class DistoptStrategy(DDPStrategy):
             self.optimizers = optimizers
 
     def _finish(self) -> None:
-        undo, self._undo = self._undo, None
+        undo, self._undo, self._requeue = self._undo, None, None
         if undo is None:
             return
         with contextlib.ExitStack() as stack:
@@ -159,19 +187,16 @@ class DistoptStrategy(DDPStrategy):
                 return
             stack.push(undo)
             for optimizer in self._live:
-                if self._site.chain.job.having("local_sgd"):
-                    optimizer.zero_grad()
-                    optimizer.flush()
                 self._final_states[optimizer] = self.optimizer_state(optimizer)
 
 
-def _params(optimizer: Optimizer) -> set[Tensor]:
-    return {param for group in optimizer.param_groups for param in group["params"]}
+def _without_proxy(optimizer: Any) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
 
 
 def _foreign(module: LightningModule, optimizers: Sequence[Optimizer]) -> list[set[Tensor]]:
     """For each optimizer, the parameters that another one averages. The first takes those of none."""
-    others = [_params(optimizer) for optimizer in optimizers[1:]]
+    others = [set(_shared.parameters(optimizer)) for optimizer in optimizers[1:]]
     return [set().union(*others), *(set[Tensor](module.parameters()) - params for params in others)]
 
 
@@ -187,68 +212,3 @@ def _frozen(params: set[Tensor]) -> Iterator[None]:
 
 def _clip_by_norm(optimizer: DistributedOptimizer, clip_val: float) -> None:
     optimizer.clip_grad_norm_(clip_val)
-
-
-def _check_optimizers(module: LightningModule, optimizers: Sequence[Optimizer], chain: Chain) -> None:
-    given = not isinstance(optimizers[0], _MockOptimizer)
-    if given and chain.job.having("optimizer"):
-        raise chain.job.refusal(
-            "optimizer",
-            "configure_optimizers() returned one as well. Return None there, or remove the block.",
-        )
-    if not given and not chain.job.having("optimizer"):
-        raise StrategyError(
-            "There is no optimizer. Return one from configure_optimizers(), "
-            "or add an `optimizer` block to the strategy."
-        )
-    if getattr(module, "_ddp_params_and_buffers_to_ignore", None):
-        raise StrategyError(
-            "The module tells DDP to ignore some of its tensors, but DistoptStrategy uses no DDP, and keeps "
-            "all of them equal on all ranks. Remove that list, or use Lightning's DDPStrategy."
-        )
-    owned = [_params(optimizer) for optimizer in optimizers]
-    for name, param in module.named_parameters():
-        if sum(param in params for params in owned) > 1:
-            raise StrategyError(
-                f"{name} is in several of the optimizers that configure_optimizers() returned. "
-                "Give each parameter to one."
-            )
-
-
-def _check_settings(trainer: Trainer, chain: Chain) -> None:
-    """Refuse what Lightning and the strategy both ask for, and what one rules out for the other."""
-    job, policy, module = chain.job, chain.policy, trainer.lightning_module
-    if job.having("accumulate"):
-        raise job.refusal(
-            "accumulate",
-            "Lightning counts the micro-batches itself, for its schedulers and checkpoints. "
-            "Remove the block, and pass Trainer(accumulate_grad_batches=...).",
-        )
-    if trainer.gradient_clip_val:
-        setting = f"Trainer(gradient_clip_val={trainer.gradient_clip_val})"
-        if job.having("clip"):
-            raise job.refusal("clip", f"{setting} clips as well. Remove one of the two.")
-        if trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE and policy.consumers:
-            raise StrategyError(
-                f"Clipping by value reads `.grad`, which is consumed by {' and '.join(policy.consumers)}. "
-                "Clip by norm, or use `sharded.stage: 1` without `overlap`."
-            )
-        if policy.early:
-            raise job.refusal(
-                "overlap",
-                f"the update is made during backward, before {setting} could clip. "
-                "Use `overlap: {into: forward}`.",
-            )
-    if policy.loss_scaled:
-        if len(trainer.optimizers) > 1 or is_overridden("backward", module):
-            raise job.refusal(
-                "precision.loss_scale",
-                "it has to start each backward, and so needs a single optimizer and Lightning's own "
-                "backward(). Remove it, and let Trainer(precision='16-mixed') scale the loss.",
-            )
-    elif trainer.scaler is not None and policy.consumers:
-        raise StrategyError(
-            f"Lightning's GradScaler reads `.grad`, which is consumed by {' and '.join(policy.consumers)}. "
-            "Add `precision: {loss_scale: dynamic}` to the strategy, which then takes the scaler's place, "
-            "or use Trainer(precision='bf16-mixed')."
-        )

@@ -8,7 +8,7 @@ import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from distopt.errors import StrategyError
-from distopt.integrations import _huggingface
+from distopt.integrations import _huggingface, _shared
 from distopt.integrations.accelerate import DistoptAccelerator
 from distopt.runtime.wrap import Source
 from distopt.strategy import Strategy
@@ -45,7 +45,7 @@ class DistoptTrainer(transformers.Trainer):
         self._require_fit()
 
     def _require_fit(self) -> None:
-        args, job, policy = self.args, self.accelerator._chain.job, self.accelerator._chain.policy
+        args, chain = self.args, self.accelerator._chain
         if args.n_gpu > 1:
             raise StrategyError(
                 f"This process sees {args.n_gpu} GPUs, so the Trainer would use nn.DataParallel. "
@@ -56,23 +56,10 @@ class DistoptTrainer(transformers.Trainer):
                 "The `optim` of TrainingArguments updates from hooks of its own, before gradients are "
                 "averaged. Choose another; `overlap: true` updates during backward too."
             )
-        if policy.early and args.max_grad_norm > 0:
-            raise job.refusal(
-                "overlap",
-                f"the Trainer clips at max_grad_norm={args.max_grad_norm}, which needs the whole gradient, "
-                "and with `into: backward` the first buckets are updated by then. Use "
-                "`overlap: {into: forward}`, or set max_grad_norm=0 in TrainingArguments.",
-            )
-        clip = job.settings[0].clip
-        if clip and args.max_grad_norm > 0 and args.max_grad_norm != clip.max_norm:
-            raise job.refusal(
-                "clip",
-                f"this clips at {clip.max_norm}, and the Trainer at max_grad_norm={args.max_grad_norm}. "
-                f"Remove this block, or set max_grad_norm={clip.max_norm} in TrainingArguments.",
-            )
-        if args.enable_jit_checkpoint and (policy.sharded or policy.early):
-            raise job.refusal(
-                "sharded" if policy.sharded else "overlap",
+        _shared.require_clipping_fits(chain, "max_grad_norm", args.max_grad_norm)
+        if args.enable_jit_checkpoint and (chain.policy.sharded or chain.policy.early):
+            raise chain.job.refusal(
+                "sharded" if chain.policy.sharded else "overlap",
                 "with enable_jit_checkpoint, each rank saves when its own timer ends, and this needs all of "
                 "them to save between the same two updates. Turn that off, and use save_steps.",
             )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import tempfile
 from dataclasses import dataclass
 from unittest import mock
 
@@ -29,22 +30,18 @@ STRATEGIES = {
 CLIPPING = [name for name in STRATEGIES if name != "backward"]
 FORWARD = STRATEGIES["forward"]
 
-
-@functools.cache
-def freeze_imports():
-    """Each train() collects garbage, which would take longer than the training with transformers to scan."""
-    gc.collect()
-    gc.freeze()
+# Each train() collects garbage, which would take longer than the training with transformers to scan.
+gc.collect()
+gc.freeze()
 
 
 @contextlib.contextmanager
 def launched():
-    """Shows a pool's worker to Accelerate as a rank under torchrun, and leaves no trace for other tests."""
+    """Shows a pool's worker as a rank under torchrun, or this process as a lone one. Leaves no trace."""
     variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     if world() > 1:
         variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank()))
         variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world()))
-    freeze_imports()
     # Where DeepSpeed is installed, Accelerate imports it just to unwrap a model, which takes seconds.
     no_deepspeed = mock.patch("accelerate.utils.other.is_deepspeed_available", lambda: False)
     with mock.patch.dict(os.environ, variables), no_deepspeed:
@@ -162,6 +159,13 @@ def train(trainer, checkpoint=None):
     keys = ("loss", "grad_norm", "learning_rate", "eval_loss")
     logs = {key: [entry[key] for entry in history if key in entry] for key in keys}
     return Result(weights_of(trainer.model), logs)
+
+
+@functools.cache
+def stock_run(**options):
+    """What the stock Trainer makes of these arguments. Each worker finds out once."""
+    with tempfile.TemporaryDirectory() as folder:
+        return train(trainer(folder, STOCK, **options))
 
 
 def accelerator(strategy, **options):

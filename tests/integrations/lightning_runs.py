@@ -1,6 +1,8 @@
 """A LightningModule and a Trainer for the ranks of a warm pool, where Lightning starts no processes."""
 
 import contextlib
+import functools
+import gc
 import logging
 import warnings
 
@@ -28,6 +30,10 @@ SCHEDULERS = {
         "monitor": "held_out",
     },
 }
+
+# A worker collects garbage after each test, which would take longer than the test with Lightning to scan.
+gc.collect()
+gc.freeze()
 
 
 class Started(LightningEnvironment):
@@ -81,7 +87,7 @@ def fp16(scale):
     return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
 
 
-def trainer_for(strategy, plugins=(), **options):
+def trainer_for(strategy, plugins=(), environment=None, **options):
     """`strategy` is distopt's, as a dict, or else Lightning's. None is Lightning's DDP."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     for noise in ("does not have many workers", "exists and is not empty", "LeafSpec", "in eval mode"):
@@ -94,7 +100,7 @@ def trainer_for(strategy, plugins=(), **options):
         accelerator="cpu",
         devices=world(),
         strategy=strategy or DDPStrategy(),
-        plugins=[Started(), *plugins],
+        plugins=[environment or Started(), *plugins],
         **defaults | options,
     )
 
@@ -102,6 +108,12 @@ def trainer_for(strategy, plugins=(), **options):
 def fitted(strategy, module, ckpt_path=None, **options):
     trainer_for(strategy, **options).fit(module, ckpt_path=ckpt_path)
     return module
+
+
+@functools.cache
+def under_ddp(**options):
+    """A `Regression` after Lightning's own DDP. Each worker trains it once."""
+    return fitted(None, Regression(), **options)
 
 
 @contextlib.contextmanager

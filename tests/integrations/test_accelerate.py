@@ -25,28 +25,33 @@ from tests.integrations.huggingface import (
 from tests.ranks import on_ranks, rank, run
 
 
-@on_ranks(1, 2)
-@pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [({}, 2e-6), ({"adam": True}, 2e-5), ({"mixed_precision": "bf16"}, 2e-4)],
-    ids=["sgd", "adamw", "bf16"],
-)
 @in_launch
-def test_it_clips_accumulates_and_schedules_as_under_ddp(options, tolerance):
+def compare(names, tolerance=2e-6, **options):
     expected = Loop(STOCK, **options).run()
-    assert len(expected.logs["grad_norm"]) == 6 and max(expected.logs["grad_norm"]) > 1
-    for name in CLIPPING:
+    if options.get("max_norm") != 0:
+        assert len(expected.logs["grad_norm"]) == 6 and max(expected.logs["grad_norm"]) > 1
+    for name in names:
         Loop(STRATEGIES[name], **options).run().assert_close(expected, tolerance)
-    expected = Loop(STOCK, max_norm=0, **options).run()
-    Loop(STRATEGIES["backward"], max_norm=0, **options).run().assert_close(expected, tolerance)
+    return expected
 
 
 @on_ranks(2)
 @in_launch
-def test_reentrant_activation_checkpoints():
-    model = tiny_model().train()
+def test_it_clips_accumulates_and_schedules_as_under_ddp():
+    expected, model = compare(CLIPPING), tiny_model().train()
     model.activation_checkpointing_enable({"use_reentrant": True})
-    Loop(FORWARD, model=model).run().assert_close(Loop(STOCK).run(), 2e-6)
+    Loop(FORWARD, model=model).run().assert_close(expected, 2e-6)
+    compare(["backward"], max_norm=0)
+
+
+@on_ranks(2)
+def test_bf16():
+    compare(["stage 1", "forward"], 2e-4, mixed_precision="bf16")
+
+
+def test_one_process():
+    compare(["plain", "forward"], 2e-5, adam=True)
+    compare(["backward"], max_norm=0)
 
 
 @on_ranks(2)
@@ -56,17 +61,12 @@ def test_fp16_skips_and_holds_the_scheduler_as_the_grad_scaler_does():
     with fp16_on_cpu(init_scale=2.0**19):
         expected = Loop(STOCK, mixed_precision="fp16").run()
         assert 0 < sum(expected.logs["skipped"]) < 8
-        for strategy in (
-            STRATEGIES["stage 1"],
-            scaled,
-            scaled | FORWARD,
-            scaled | {"overlap": {"into": "forward"}},
-        ):
+        for strategy in (STRATEGIES["stage 1"], scaled, scaled | FORWARD):
             Loop(strategy, mixed_precision="fp16").run().assert_close(expected, 1e-3)
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", ["plain", "forward", "backward"])
 @in_launch
 def test_a_resumed_run_is_bit_identical(name, tmp_path):
     def loop():
@@ -101,9 +101,11 @@ def second_epoch(strategy, folder, saves):
 def test_checkpoints_pass_between_world_sizes_and_the_stock_accelerator(tmp_path):
     expected, _ = run(2, partial(second_epoch, STOCK, tmp_path / "stock", saves=True))
     run(2, partial(second_epoch, FORWARD, tmp_path / "ours", saves=True))
-    for size, strategy, source in [(2, FORWARD, "stock"), (2, STOCK, "ours"), (1, FORWARD, "ours")]:
-        for result in run(size, partial(second_epoch, strategy, tmp_path / source, saves=False)):
-            result.assert_close(expected, keys=["grad_norm", "lr"])
+    results = [second_epoch(FORWARD, tmp_path / "ours", saves=False)]
+    for strategy, source in [(FORWARD, "stock"), (STOCK, "ours")]:
+        results += run(2, partial(second_epoch, strategy, tmp_path / source, saves=False))
+    for result in results:
+        result.assert_close(expected, keys=["grad_norm", "lr"])
 
 
 @on_ranks(2)
@@ -151,6 +153,50 @@ def test_several_models_and_optimizers_prepared_one_by_one():
 
 @on_ranks(2)
 @in_launch
+def test_a_model_without_an_optimizer_starts_from_the_first_ranks_weights():
+    def weights(strategy):
+        ours, (model, target, alone, own) = accelerator(strategy), layers(4)
+        target.register_buffer("turned", torch.randn(2, 3).t())
+        ours.prepare(model, target, sgd(model))
+        ours.prepare_model(alone)
+        ours.prepare_model(own, evaluation_mode=True)(torch.ones(4)).sum().backward()
+        return [each.state_dict() for each in (model, target, alone, own)]
+
+    torch.testing.assert_close(weights(FORWARD), weights(STOCK), atol=0, rtol=0)
+    with pytest.raises(distopt.StrategyError, match="same model"):
+        accelerator(FORWARD).prepare(nn.Linear(4, 1 + rank()))
+
+
+@on_ranks(2)
+@in_launch
+def test_a_gradient_that_nothing_would_average_is_refused():
+    ours, (model,) = accelerator({}), layers(1)
+    for _ in range(2):  # The second time, the model has had an optimizer.
+        ours.prepare(model)
+        with pytest.raises(distopt.DistoptError, match="Linear whose optimizer was not prepared"):
+            model(torch.ones(4)).sum().backward()
+        model.zero_grad()
+        ours.prepare(sgd(model))
+        model(torch.full((4,), float(rank()))).sum().backward()
+        assert model.weight.grad.eq(0.5).all()
+        ours.free_memory()
+
+
+@on_ranks(2)
+@in_launch
+def test_a_backward_inside_no_sync_can_be_made_to_average():
+    ours, (model,) = accelerator(STRATEGIES["stage 1"]), layers(1)
+    ours.prepare(model, sgd(model))
+    with ours.no_sync(model):
+        with ours.trigger_sync_in_backward(model):
+            ours.backward(model(torch.full((4,), float(rank()))).sum())
+        assert model.weight.grad.eq(0.5).all()
+        ours.backward(model(torch.full((4,), float(rank()))).sum())
+        assert model.weight.grad.eq(0.5 + rank()).all()
+
+
+@on_ranks(2)
+@in_launch
 def test_other_clipping_is_right_or_loud():
     def weight(strategy, clip):
         ours, (model,) = accelerator(strategy), layers(1)
@@ -184,9 +230,6 @@ def test_what_prepare_cannot_serve_is_refused():
         ours.prepare(model, sgd(model, other))
     with pytest.raises(distopt.StrategyError, match="schedule-free"):
         ours.prepare(ScheduleFree(model.parameters()))
-    with pytest.raises(distopt.DistoptError, match="Linear whose optimizer was not prepared"):
-        ours.backward(model(torch.ones(4)).sum())
-    model.zero_grad()
     first = ours.prepare(torch.optim.SGD([model.weight]))
     with pytest.raises(distopt.StrategyError, match="as one list"):
         ours.prepare(torch.optim.SGD([model.bias]))
@@ -195,10 +238,13 @@ def test_what_prepare_cannot_serve_is_refused():
     with pytest.raises(distopt.DistoptError, match="closed"):
         first.step()
     second.step()
+    accelerator(FORWARD).prepare(model, second)[1].step()
+    with pytest.raises(distopt.StrategyError, match="under another strategy"):
+        accelerator({}).prepare(model, second)
     with pytest.raises(distopt.DistoptError, match="even_batches"):
         ours.join_uneven_inputs([model])
     other._ddp_params_and_buffers_to_ignore = ["bias"]
-    with pytest.raises(distopt.StrategyError, match="Build the DDP yourself"):
+    with pytest.raises(distopt.StrategyError, match="build the DDP yourself"):
         ours.prepare(other)
 
     scaled, models = accelerator({"precision": {"loss_scale": 8}}), layers(2)

@@ -1,7 +1,11 @@
 """`build_oss` under the real ShardedDataParallel, against one process and against `wrap`."""
 
+import contextlib
 import copy
+import io
 import re
+import runpy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +16,7 @@ from torch import nn
 import distopt
 from distopt import optim
 from distopt.cli import main
-from tests.launch.commands import torchrun
+from tests.launch.commands import ROOT
 from tests.ranks import on_ranks, rank, run, world
 from tests.runtime.oracle import (
     Layerwise,
@@ -93,7 +97,7 @@ def whole(optimizer):
     return everyones(None if rank() else optimizer.state_dict())[0]
 
 
-@on_ranks(2, 3)
+@on_ranks(3)
 @every_chain
 def test_it_trains_as_one_process_and_as_wrap(name, lars):
     model, optimizer = with_oss(strategy_of(name, lars))
@@ -278,7 +282,17 @@ def test_each_class_works_in_fairscales_own_oss(name):
     assert_same_weights(module, reference)
 
 
+@on_ranks(2)
 def test_the_script_learns():
-    output = torchrun("launch/train_fairscale.py", "--steps", 15)
-    first, last = map(float, re.findall(r"^step \d+: loss (\S+)", output, re.MULTILINE))
-    assert first > 4 and last < 3.6  # Guessing among some 90 characters gives 4.5.
+    pools_group = mock.patch.multiple(
+        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+    )
+    with (
+        pools_group,
+        mock.patch("sys.argv", ["", "--steps=15"]),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+    ):
+        runpy.run_path(str(ROOT / "launch/train_fairscale.py"))
+    if rank() == 0:
+        first, last = map(float, re.findall(r"^step \d+: loss (\S+)", out.getvalue(), re.MULTILINE))
+        assert first > 4 and last < 3.6  # Guessing among some 90 characters gives 4.5.

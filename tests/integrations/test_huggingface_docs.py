@@ -37,7 +37,7 @@ def test_the_accelerate_script_learns_under_torchrun(commands, tmp_path):
 def test_the_scripts_resume(tmp_path):
     def script(name, steps, out):
         forget_accelerators()
-        with mock.patch("sys.argv", [name, f"--steps={steps}", f"--out={tmp_path / out}"]):
+        with mock.patch("sys.argv", [name, f"--steps={steps}", f"--root={tmp_path / out}"]):
             names = runpy.run_path(str(ROOT / "launch" / name))
         barrier()
         return names

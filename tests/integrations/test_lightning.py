@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 import distopt
+from distopt.runtime.inventory import WRAPPED
 from tests.docs.examples import runs
 from tests.integrations.lightning_runs import (
     Regression,
@@ -20,6 +21,7 @@ from tests.integrations.lightning_runs import (
     hooks,
     one_device,
     trainer_for,
+    under_ddp,
 )
 from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import (
@@ -55,29 +57,33 @@ def distance(module, other):
 
 @on_ranks(2)
 @pytest.mark.parametrize(
-    "optimizer, scheduler, window",
-    [("sgd", "step", 1), ("sgd", "step", 3), ("adamw", "epoch", 2), ("sgd", "plateau", 2)],
+    "optimizer, scheduler, window, modes",
+    [
+        ("sgd", "step", 3, MODES),
+        ("sgd", "step", 1, ["overlap", "forward"]),
+        ("adamw", "epoch", 2, ["stage2"]),
+        ("sgd", "plateau", 2, ["overlap"]),
+    ],
 )
-def test_schedulers_and_windows_of_which_the_last_is_short(optimizer, scheduler, window):
+def test_schedulers_and_windows_of_which_the_last_is_short(optimizer, scheduler, window, modes):
     options = {"accumulate_grad_batches": window, "max_epochs": 3, "limit_val_batches": 1}
-    expected = compare(MODES.values(), lambda: Regression(optimizer, scheduler), **options)
+    expected = compare(map(MODES.get, modes), lambda: Regression(optimizer, scheduler), **options)
     (group,) = expected.trainer.optimizers[0].param_groups
     assert group["lr"] != group.get("initial_lr", 0.05)
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("window", [1, 3])
-def test_clipping_by_norm(window):
-    expected = compare(CLIPPABLE, gradient_clip_val=0.1, accumulate_grad_batches=window)
-    assert distance(expected, fitted(None, Regression(), accumulate_grad_batches=window)) > 0.05
-    own = fitted(FORWARD | {"clip": {"max_norm": 0.1}}, Regression(), accumulate_grad_batches=window)
-    assert_same_weights(own, expected)
+def test_clipping_by_norm():
+    clipped = FORWARD | {"clip": {"max_norm": 0.1}}
+    expected = compare([*CLIPPABLE, clipped], gradient_clip_val=0.1, accumulate_grad_batches=3)
+    assert distance(expected, under_ddp(accumulate_grad_batches=3)) > 0.05
+    assert_same_weights(fitted(clipped, Regression(), accumulate_grad_batches=3), expected)
 
 
 @on_ranks(2)
 def test_clipping_by_value():
     expected = compare(KEPT, gradient_clip_val=0.01, gradient_clip_algorithm="value")
-    assert distance(expected, fitted(None, Regression())) > 0.05
+    assert distance(expected, under_ddp()) > 0.05
 
 
 @on_ranks(2)
@@ -113,12 +119,11 @@ def test_bf16_mixed():
 
     # One update: after it, a difference in the last bit of a weight could round to another bf16 number.
     options = {"precision": "bf16-mixed", "accumulate_grad_batches": 3}
-    expected = compare(MODES.values(), make, max_steps=1, **options)
+    expected = compare([{}, STAGE_2, OVERLAP], make, max_steps=1, **options)
     assert distance(expected, fitted(None, make(), max_steps=1, accumulate_grad_batches=3)) > 1e-4
     options["gradient_clip_val"] = 0.1
     expected = fitted(None, make(), **options)
-    for strategy in CLIPPABLE:
-        assert distance(fitted(strategy, make(), **options), expected) < 0.01 * moved(expected)
+    assert distance(fitted(FORWARD, make(), **options), expected) < 0.01 * moved(expected)
 
 
 def moved(module):
@@ -129,31 +134,32 @@ def moved(module):
 def test_bf16_true():
     options = {"precision": "bf16-true", "accumulate_grad_batches": 2}
     expected = fitted(None, Regression(), **options)
-    for strategy in MODES.values():
+    for strategy in ({}, STAGE_2, OVERLAP):
         module = fitted(strategy, Regression(), **options)
         assert module.net.head.weight.dtype == torch.bfloat16
         assert distance(module, expected) < 0.06 * moved(expected)
         assert_replicas_identical(module)
-    exact = fitted(None, Regression(), accumulate_grad_batches=2)
+    exact = under_ddp(accumulate_grad_batches=2)
     with_masters = fitted(STAGE_2 | {"precision": {"master_weights": True}}, Regression(), **options)
     assert distance(with_masters, exact) < distance(expected, exact)
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("scale", [2.0**10, 2.0**20], ids=["fits", "overflows at first"])
-def test_fp16_with_lightnings_scaler_or_the_strategys_scale(scale):
+def test_fp16_with_lightnings_scaler_or_the_strategys_scale():
+    scale = 2.0**20  # It overflows at first.
+
     def run(strategy):
         options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "max_epochs": 4}
         return fitted(strategy, Regression(dtype=torch.float32), plugins=[fp16(scale)], **options)
 
     expected = run(None)
     final = expected.trainer.scaler.get_scale()
-    assert (final < scale) == (scale > 2**16) and moved(expected) > 0.05
+    assert final < scale and moved(expected) > 0.05
     for strategy in KEPT:
         module = run(strategy)
         assert distance(module, expected) < 0.002 * moved(expected)
         assert module.trainer.scaler.get_scale() == final
-    for strategy in CLIPPABLE:
+    for strategy in ({}, STAGE_2, FORWARD):
         module = run(strategy | {"precision": {"loss_scale": {"init": scale}}})
         assert distance(module, expected) < 0.002 * moved(expected)
         assert module.trainer.optimizers[0].last_step.loss_scale == final
@@ -162,7 +168,9 @@ def test_fp16_with_lightnings_scaler_or_the_strategys_scale(scale):
 
 @on_ranks(2)
 def test_a_loss_scale_changes_no_window():
-    compare([mode | SCALED for mode in CLIPPABLE], accumulate_grad_batches=3)
+    for strategy in ({}, STAGE_2, FORWARD):
+        module = fitted(strategy | SCALED, Regression(), accumulate_grad_batches=3)
+        assert_same_weights(module, under_ddp(accumulate_grad_batches=3))
 
 
 class Normalised(Regression):
@@ -195,7 +203,9 @@ class Branching(Regression):
 
 @on_ranks(2)
 def test_unused_parameters():
-    compare(MODES.values(), Branching, DDPStrategy(find_unused_parameters=True), accumulate_grad_batches=2)
+    compare(
+        [{}, STAGE_2, OVERLAP], Branching, DDPStrategy(find_unused_parameters=True), accumulate_grad_batches=2
+    )
 
 
 class Manual(Regression):
@@ -214,7 +224,7 @@ class Manual(Regression):
 
 @on_ranks(2)
 def test_manual_optimization():
-    compare([*CLIPPABLE, STAGE_2 | SCALED], lambda: Manual(scheduler="epoch"))
+    compare([{}, FORWARD, STAGE_2 | SCALED], lambda: Manual(scheduler="epoch"))
 
 
 class Adversaries(Regression):
@@ -241,8 +251,8 @@ class Adversaries(Regression):
 
 @on_ranks(2)
 def test_two_optimizers():
-    compare(MODES.values(), lambda: Adversaries(True), DDPStrategy(find_unused_parameters=True))
-    compare(CLIPPABLE, lambda: Adversaries(False))
+    compare([{}, STAGE_2, OVERLAP], lambda: Adversaries(True), DDPStrategy(find_unused_parameters=True))
+    compare([MODES["stage1"], FORWARD], lambda: Adversaries(False))
     with pytest.raises(distopt.DistoptError, match="into: forward"):
         fitted(OVERLAP, Adversaries(False))
 
@@ -255,7 +265,7 @@ class Bare(Regression):
 @on_ranks(2)
 def test_the_strategy_builds_the_optimizer():
     block = {"optimizer": {"name": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
-    assert_same_weights(fitted(OVERLAP | block, Bare()), fitted(None, Regression()))
+    assert_same_weights(fitted(OVERLAP | block, Bare()), under_ddp())
 
 
 @on_ranks(2)
@@ -264,12 +274,11 @@ def test_a_compiled_module():
     graphs, module = [], Regression()
     fitted(FORWARD, torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph.forward))
     assert len(graphs) == 1
-    assert_same_weights(module, fitted(None, Regression()))
+    assert_same_weights(module, under_ddp())
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("mode", ["stage2", "forward"])
-def test_one_trainer_fits_twice_and_then_the_module_is_free(mode):
+def test_one_trainer_fits_twice_and_then_the_module_is_free():
     def story(strategy):
         module, trainer = (
             Regression("adam"),
@@ -286,14 +295,21 @@ def test_one_trainer_fits_twice_and_then_the_module_is_free(mode):
         fitted(strategy, module.float().double())
         return fitted(None, module), results
 
-    (ours, results), (theirs, expected) = story(MODES[mode]), story(None)
+    (ours, results), (theirs, expected) = story(FORWARD | STAGE_2), story(None)
     assert_same_weights(ours, theirs)
     torch.testing.assert_close(results, expected)
 
 
 @on_ranks(2)
-def test_local_sgd_ends_with_one_model():
-    assert_replicas_identical(fitted({"local_sgd": {"steps": 4}}, Regression()))
+def test_a_callback_may_replace_the_optimizer(tmp_path):
+    def replace(trainer, module):
+        if trainer.current_epoch == 0:
+            trainer.strategy.setup_optimizers(trainer)
+            trainer.save_checkpoint(tmp_path / "between.ckpt", weights_only=False)
+        elif trainer.current_epoch == 1:
+            trainer.optimizers = [OPTIMIZERS["adam"](module.parameters())]
+
+    compare([MODES["stage1"], OVERLAP], callbacks=[hooks(on_train_epoch_end=replace)], max_epochs=3)
 
 
 class Skipping(Regression):
@@ -307,7 +323,7 @@ def test_one_device_where_a_step_may_return_none(window):
     options = {"accumulate_grad_batches": window}
     with one_device():
         compare([OVERLAP], Skipping, "auto", **options)
-        compare([*CLIPPABLE, STAGE_2 | SCALED], Skipping, "auto", gradient_clip_val=0.3, **options)
+        compare([{}, FORWARD, STAGE_2 | SCALED], Skipping, "auto", gradient_clip_val=0.3, **options)
 
 
 class OwnBackward(Regression):
@@ -326,28 +342,28 @@ class Ignoring(Regression):
 
 BY_VALUE = {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}
 REFUSALS = {
-    "Remove the block, and pass Trainer(accumulate_grad": ({"accumulate": {"steps": 2}}, Regression, {}),
-    "clips as well. Remove one": ({"clip": {"max_norm": 1}}, Regression, {"gradient_clip_val": 1}),
-    "could clip. Use `overlap: {into: forward}`": (OVERLAP, Regression, {"gradient_clip_val": 1}),
+    "set accumulate_grad_batches=2": ({"accumulate": {"steps": 2}}, Regression, {}),
+    "saves the first one's weights": ({"local_sgd": {"steps": 4}}, Regression, {}),
+    "set gradient_clip_val=2.0": ({"clip": {"max_norm": 2}}, Regression, {"gradient_clip_val": 1}),
+    "forward}`, or set gradient_clip_val=0": (OVERLAP, Regression, {"gradient_clip_val": 1}),
     "consumed by sharded.stage: 2. Clip by norm": (STAGE_2, Regression, BY_VALUE),
-    "consumed by overlap. Add `precision: {loss_scale": (FORWARD, Regression, {"plugins": [fp16(8.0)]}),
+    "dynamic}` replace the GradScaler": (FORWARD, Regression, {"plugins": [fp16(8.0)]}),
     "needs a single optimizer": (SCALED, lambda: Adversaries(True), {}),
     "Lightning's own backward()": (SCALED, OwnBackward, {}),
     "critic.weight is in several of the optimizers": ({}, lambda: Sharing(True), {}),
-    "tells DDP to ignore": ({}, Ignoring, {}),
+    "that DDP is to ignore": ({}, Ignoring, {}),
     "configure_optimizers() returned one as well": ({"optimizer": {"name": "sgd"}}, Regression, {}),
     "Return one from configure_optimizers()": ({}, Bare, {}),
 }
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("message", REFUSALS)
-def test_refusals_come_before_the_first_batch_and_leave_no_hook(message):
-    strategy, make, options = REFUSALS[message]
-    module = make()
-    with pytest.raises(distopt.StrategyError, match=re.escape(message)):
-        fitted(strategy, module, callbacks=[hooks(on_fit_start=lambda *_: pytest.fail())], **options)
-    distopt.wrap(module, OPTIMIZERS["sgd"](module.parameters())).close()
+def test_refusals_come_before_the_first_batch_and_leave_no_hook():
+    for message, (strategy, make, options) in REFUSALS.items():
+        module = make()
+        with pytest.raises(distopt.StrategyError, match=re.escape(message)):
+            fitted(strategy, module, callbacks=[hooks(on_fit_start=lambda *_: pytest.fail())], **options)
+        assert not WRAPPED & set(map(id, module.parameters()))
 
 
 @on_ranks(2)

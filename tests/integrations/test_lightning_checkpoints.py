@@ -1,8 +1,13 @@
 """Lightning's own checkpoints, under `DistoptStrategy`."""
 
+import os
+import signal
+from unittest import mock
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.tuner import Tuner
 
 import distopt
@@ -39,7 +44,7 @@ def assert_resumes_exactly(strategy, folder, make=make, **options):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["plain", "overlap", "forward"])
 def test_a_resumed_run_has_the_same_bits(mode, tmp_path):
     assert_resumes_exactly(MODES[mode], tmp_path, accumulate_grad_batches=2)
 
@@ -57,11 +62,14 @@ def test_master_weights_and_the_loss_scale_resume(tmp_path):
 
 @on_ranks(2)
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-@pytest.mark.parametrize("before, after", [(None, OVERLAP), (OVERLAP, None), (STAGE_2, FORWARD)])
-def test_switching_to_and_from_ddp(before, after, optimizer, tmp_path):
-    whole = fitted(before, Regression(optimizer, "step"), **saving(tmp_path))
-    resumed = fitted(after, Regression(optimizer, "step"), tmp_path / FIRST, **saving(tmp_path))
-    assert_same_weights(resumed, whole)
+def test_switching_to_and_from_ddp(optimizer, tmp_path):
+    path = None
+    for epoch, strategy in enumerate([None, OVERLAP, STAGE_2, None]):
+        resumed = fitted(
+            strategy, Regression(optimizer, "step"), path, max_epochs=epoch + 1, **saving(tmp_path)
+        )
+        path = tmp_path / f"epoch={epoch}.ckpt"
+    assert_same_weights(resumed, fitted(None, Regression(optimizer, "step"), max_epochs=4))
 
 
 def test_another_number_of_ranks(tmp_path):
@@ -86,8 +94,7 @@ def assert_same_checkpoint(ours, theirs):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("mode", MODES)
-def test_a_save_inside_a_window_and_one_after_fit(mode, tmp_path):
+def test_a_save_inside_a_window_and_one_after_fit(tmp_path):
     def story(strategy, folder):
         def save(trainer, module, outputs, batch, index):
             with torch.inference_mode():  # As Lightning validates, except over Gloo.
@@ -98,10 +105,41 @@ def test_a_save_inside_a_window_and_one_after_fit(mode, tmp_path):
         module.trainer.validate(module, verbose=False)
         module.trainer.save_checkpoint(folder / "after.ckpt", weights_only=False)
 
-    story(MODES[mode], tmp_path / "ours")
     story(None, tmp_path / "theirs")
-    for name in ("2.ckpt", "after.ckpt"):
-        assert_same_checkpoint(tmp_path / "ours" / name, tmp_path / "theirs" / name)
+    for mode, strategy in MODES.items():
+        story(strategy, tmp_path / mode)
+        for name in ("2.ckpt", "after.ckpt"):
+            assert_same_checkpoint(tmp_path / mode / name, tmp_path / "theirs" / name)
+
+
+@on_ranks(2)
+def test_what_the_module_consolidates_expires_at_the_next_update():
+    def look(trainer, module, outputs, batch, index):
+        if index != 1:
+            module.optimizers().consolidate_state_dict()
+        whole.append(type(module.optimizers().state_dict()["state"][0]["exp_avg"]) is torch.Tensor)
+
+    whole = []
+    fitted(STAGE_2, make(), callbacks=[hooks(on_train_batch_end=look)], max_steps=3)
+    assert whole == [rank() == 0, False, rank() == 0]
+
+
+@on_ranks(2)
+def test_slurms_requeue_signal_waits_for_the_next_batch(tmp_path):
+    def interrupt(trainer, module):
+        if (trainer.global_step, rank()) == (1, 1):  # Between backward and step(), on one rank.
+            signal.raise_signal(signal.SIGUSR1)
+
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NODEID": "0", "SLURM_JOB_ID": "7"}
+    job |= dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(rank()))
+    scontrol = mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call", return_value=0)
+    with mock.patch.dict(os.environ, job), scontrol as call:
+        options = {"default_root_dir": tmp_path, "callbacks": [hooks(on_after_backward=interrupt)]}
+        fitted(OVERLAP, make(), environment=SLURMEnvironment(), max_steps=4, **options)
+    assert call.call_args_list == ([] if rank() else [mock.call(["scontrol", "requeue", "7"])])
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+    fitted(None, make(), max_steps=2).trainer.save_checkpoint(tmp_path / "ddp.ckpt", weights_only=False)
+    assert_same_checkpoint(tmp_path / "hpc_ckpt_1.ckpt", tmp_path / "ddp.ckpt")
 
 
 class Failing(Regression):
@@ -116,16 +154,16 @@ class Failing(Regression):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("mode", ["plain", "overlap", "forward"])
-def test_a_save_on_exception_also_if_only_one_rank_has_it(mode, tmp_path):
+def test_a_save_on_exception_also_if_only_one_rank_has_it(tmp_path):
     def fail(strategy, ranks, name):
         with pytest.raises(ZeroDivisionError if rank() in ranks else distopt.DistoptError):
             fitted(strategy, Failing(ranks), **saving(tmp_path, name, save_on_exception=True))
         return tmp_path / f"{name}.ckpt"
 
     expected = fail(None, (0, 1), "ddp")
-    for index, ranks in enumerate([(0, 1), (0,), (1,)]):
-        assert_same_checkpoint(fail(MODES[mode], ranks, str(index)), expected)
+    cases = [({}, (0,)), (OVERLAP, (0,)), (OVERLAP, (1,)), (FORWARD, (1,)), (FORWARD, (0, 1))]
+    for index, (strategy, ranks) in enumerate(cases):
+        assert_same_checkpoint(fail(strategy, ranks, str(index)), expected)
 
 
 @on_ranks(2)

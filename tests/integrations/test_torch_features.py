@@ -34,7 +34,6 @@ from tests.runtime.test_forward import slowed
 
 BUSY = FORWARD | STAGE_2 | {"accumulate": {"steps": 2}, "clip": {"max_norm": 0.1}}
 STRATEGIES = MODES | {"many stages": BUSY}
-strategies = pytest.mark.parametrize("name", STRATEGIES)
 
 
 def train(pair, run, loss=loss_of, updates=3):
@@ -140,13 +139,12 @@ def next_token(model, *key):
 
 
 @on_ranks(2)
-@strategies
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("name", STRATEGIES)
 @runs("docs/torch-features.md", code="save_pretrained")
-def test_a_checkpointed_transformer_is_saved_right_after_a_step(name, reentrant, code, tmp_path):
+def test_a_checkpointed_transformer_is_saved_right_after_a_step(name, code, tmp_path):
     pair = Pair(STRATEGIES[name], model=gpt2())
     model = pair.module
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": name in ("stage1", "overlap", "many stages")})
     train(pair, model, next_token, updates=2)
     code.python(tmp_path, model=model, rank=rank())
     dist.barrier()

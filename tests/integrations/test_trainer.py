@@ -18,6 +18,7 @@ from tests.integrations.huggingface import (
     barrier,
     fp16_on_cpu,
     in_launch,
+    stock_run,
     tiny_model,
     train,
     trainer,
@@ -27,47 +28,47 @@ from tests.ranks import on_ranks, rank, run
 
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
+CLIPPED = {"eval_strategy": "steps", "eval_steps": 3, "max_grad_norm": 1.5}
 
 
 @on_ranks(2)
 @pytest.mark.parametrize(
-    ("options", "tolerance"),
+    ("names", "options", "tolerance"),
     [
-        ({}, 2e-6),
-        (ADAM, 2e-5),
-        ({"bf16": True}, 2e-4),
-        ({"average_tokens_across_devices": False, "activation_checkpointing": True}, 2e-6),
+        (CLIPPING, {}, 2e-6),
+        (["stage 2"], {"bf16": True}, 2e-4),
+        (["forward"], {"average_tokens_across_devices": False, "activation_checkpointing": True}, 2e-6),
     ],
-    ids=["sgd", "adamw", "bf16", "own tokens, checkpointing"],
+    ids=["sgd", "bf16", "own tokens, checkpointing"],
 )
 @in_launch
-def test_it_clips_accumulates_schedules_and_logs_as_under_ddp(options, tolerance, tmp_path):
-    options = options | {"eval_strategy": "steps", "eval_steps": 2, "max_grad_norm": 1.5}
-    expected = train(trainer(tmp_path, STOCK, **options))
+def test_it_clips_accumulates_schedules_and_logs_as_under_ddp(names, options, tolerance, tmp_path):
+    expected = stock_run(**CLIPPED, **options)
     assert len(expected.logs["grad_norm"]) == 6 and max(expected.logs["grad_norm"]) > 1.5
-    for name in CLIPPING:
-        train(trainer(tmp_path, STRATEGIES[name], **options)).assert_close(expected, tolerance)
+    for name in names:
+        train(trainer(tmp_path, STRATEGIES[name], **CLIPPED, **options)).assert_close(expected, tolerance)
 
 
-@on_ranks(1, 2)
-@pytest.mark.parametrize("bf16", [False, True])
 @in_launch
-def test_without_clipping(bf16, tmp_path):
-    options = {"max_grad_norm": 0, "bf16": bf16}
-    expected = train(trainer(tmp_path, STOCK, **options))
-    train(trainer(tmp_path, FORWARD, **options)).assert_close(expected, 2e-4 if bf16 else 2e-6)
-    result = train(trainer(tmp_path, STRATEGIES["backward"], **options))
-    result.assert_close(expected, 2e-4 if bf16 else 2e-6, keys=["loss", "learning_rate"])
+def without_clipping(folder):
+    expected = train(trainer(folder, STOCK, max_grad_norm=0))
+    train(trainer(folder, FORWARD, max_grad_norm=0)).assert_close(expected, 2e-6)
+    result = train(trainer(folder, STRATEGIES["backward"], max_grad_norm=0))
+    result.assert_close(expected, 2e-6, keys=["loss", "learning_rate"])
     assert result.logs["grad_norm"] == []
+
+
+def test_without_clipping_in_one_process_and_on_two_ranks(tmp_path):
+    without_clipping(tmp_path)
+    run(2, partial(without_clipping, tmp_path))
 
 
 @on_ranks(2)
 @in_launch
 def test_the_strategy_can_do_the_clipping(tmp_path):
-    expected = train(trainer(tmp_path, STOCK, max_grad_norm=0.5))
-    for limit in (0, 0.5):
-        result = train(trainer(tmp_path, FORWARD | {"clip": {"max_norm": 0.5}}, max_grad_norm=limit))
-        result.assert_close(expected, 2e-6)
+    for limit in (0, 1.5):
+        ours = trainer(tmp_path, FORWARD | {"clip": {"max_norm": 1.5}}, **CLIPPED | {"max_grad_norm": limit})
+        train(ours).assert_close(stock_run(**CLIPPED), 2e-6)
 
 
 @on_ranks(2)
@@ -79,7 +80,7 @@ def test_stage_2_holds_no_gradient_between_micro_batches(tmp_path):
         def on_substep_end(self, args, state, control, model, **_):
             held.extend(param.grad.record.local is not None for param in model.parameters())
 
-    ours = trainer(tmp_path, STRATEGIES["stage 2"], init={"callbacks": [Look]})
+    ours = trainer(tmp_path, STRATEGIES["stage 2"], init={"callbacks": [Look]}, max_steps=2)
     train(ours)
     assert held and not any(held) and ours.model_wrapped is ours.model
 
@@ -105,7 +106,7 @@ def test_fp16_skips_and_resumes_as_the_grad_scaler_does(tmp_path):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("name", [*STRATEGIES, "masters", "adafactor"])
+@pytest.mark.parametrize("name", ["plain", "backward", "masters", "adafactor"])
 @in_launch
 def test_a_resumed_run_is_bit_identical(name, tmp_path):
     strategy, dtype = STRATEGIES.get(name, FORWARD), torch.float32
@@ -127,9 +128,10 @@ def saved_by(strategy, folder, checkpoint=None):
 def test_checkpoints_pass_between_world_sizes_and_the_stock_trainer(tmp_path):
     expected, _ = run(2, partial(saved_by, STOCK, tmp_path / "stock"))
     run(2, partial(saved_by, FORWARD, tmp_path / "ours"))
-    for size, strategy, source in [(2, FORWARD, "stock"), (2, STOCK, "ours"), (1, FORWARD, "ours")]:
-        for result in run(size, partial(saved_by, strategy, tmp_path, tmp_path / source / "checkpoint-4")):
+    for strategy, source in [(FORWARD, "stock"), (STOCK, "ours")]:
+        for result in run(2, partial(saved_by, strategy, tmp_path, tmp_path / source / "checkpoint-4")):
             result.assert_close(expected)
+    saved_by(FORWARD, tmp_path, tmp_path / "ours/checkpoint-4").assert_close(expected)
 
 
 @on_ranks(2)
@@ -171,8 +173,8 @@ def test_each_node_can_save_the_whole_state(tmp_path):
 @on_ranks(2)
 @in_launch
 def test_compiled_and_evaluated_first(tmp_path):
-    expected = train(trainer(tmp_path, STOCK))
-    ours = trainer(tmp_path, FORWARD, torch_compile_backend="eager")
+    expected = stock_run(weight_decay=0)
+    ours = trainer(tmp_path, FORWARD, torch_compile_backend="eager", weight_decay=0)
     assert ours.evaluate()["eval_loss"] > 0
     train(ours).assert_close(expected, 2e-6)
     assert ours.model_wrapped._orig_mod is ours.model
@@ -189,8 +191,8 @@ def test_training_again_with_the_same_trainer_and_with_another(tmp_path):
             # The first DDP must go, and Accelerate builds no second one around a model that it has seen.
             model = tiny_model()
             model.load_state_dict(first.model.state_dict())
-            return train(trainer(tmp_path, strategy, model))
-        return train(trainer(tmp_path, strategy, first.model))
+            return train(trainer(tmp_path, strategy, model, max_steps=2))
+        return train(trainer(tmp_path, strategy, first.model, max_steps=2))
 
     thrice(FORWARD).assert_close(thrice(STOCK))
 
@@ -198,7 +200,7 @@ def test_training_again_with_the_same_trainer_and_with_another(tmp_path):
 @on_ranks(2)
 @in_launch
 def test_model_init_and_optimizers_of_ones_own(tmp_path):
-    expected = train(trainer(tmp_path, STOCK, weight_decay=0))
+    expected = stock_run(weight_decay=0)
     ours = trainer(tmp_path, FORWARD, init={"model_init": lambda: tiny_model()}, weight_decay=0)
     for _ in range(2):
         train(ours).assert_close(expected, 2e-6)

@@ -1,0 +1,58 @@
+"""A model that Accelerate has prepared without an optimizer: a teacher, or one that gets it later."""
+
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distopt.errors import DistoptError, StrategyError
+from distopt.runtime.inventory import unwrap
+from distopt.runtime.site import digest
+
+_guards = WeakIdKeyDictionary()
+
+
+def hold(model: nn.Module, served: set[int], distributed: bool) -> None:
+    """Unless its trainable parameters are all `served`, start it as DDP would, and refuse their gradients."""
+    params = [param for param in model.parameters() if param.requires_grad and id(param) not in served]
+    name = type(unwrap(model)[0]).__name__
+
+    def refuse(_: Tensor) -> NoReturn:
+        raise DistoptError(
+            f"Backward reached a {name} whose optimizer was not prepared, so its gradients are not averaged. "
+            "Pass that to prepare(), freeze the model with requires_grad_(False), or prepare it with "
+            "prepare_model(model, evaluation_mode=True)."
+        )
+
+    if params and distributed:
+        _copy_from_first_rank(model, name)
+    for param in params:
+        if param not in _guards and not nn.parameter.is_lazy(param):
+            _guards[param] = param.register_post_accumulate_grad_hook(refuse)
+
+
+def release(served: set[int]) -> None:
+    for param in [param for param in _guards if id(param) in served]:
+        _guards.pop(param).remove()
+
+
+def _copy_from_first_rank(model: nn.Module, name: str) -> None:
+    # What is left out here, `wrap` refuses with an explanation.
+    tensors = [
+        tensor.data
+        for tensor in (*model.parameters(), *model.buffers())
+        if not (nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_sparse)
+        and type(tensor.data) is Tensor
+    ]
+    if len(set(gather_object([digest([(tensor.shape, tensor.dtype) for tensor in tensors])]))) > 1:
+        raise StrategyError(
+            f"The ranks' {name}s differ in their tensors. Build the same model on every rank."
+        )
+    for tensor in filter(Tensor.numel, tensors):
+        dense = tensor.contiguous()
+        dist.broadcast(dense.view(-1).view(torch.uint8), 0)
+        if dense is not tensor and not torch.equal(dense, tensor):
+            tensor.copy_(dense)
