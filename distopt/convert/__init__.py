@@ -7,6 +7,7 @@ from distopt.convert.draft import Draft
 from distopt.convert.text import render
 from distopt.errors import StrategyError
 from distopt.strategy.reader import read
+from distopt.strategy.schema import BLOCKS
 
 __all__ = ["convert"]
 
@@ -15,6 +16,12 @@ def convert(path: str | os.PathLike[str], world_size: int | None = None) -> str:
     """The strategy, with comments that account for every setting of the config at `path`."""
     root = read(path)
     keys = root.value if isinstance(root.value, dict) else {}
+    # DeepSpeed has `optimizer` too, and Paddle has `lars`.
+    if ours := [key for key in keys if key in BLOCKS and key not in ("optimizer", "lars")]:
+        raise StrategyError(
+            f"{keys[ours[0]].where}: {ours[0]} is distopt's own key, so this is a strategy already. "
+            "Check it with `distopt explain`, or give a DeepSpeed or Paddle config."
+        )
     signs = {
         library: found
         for library in (deepspeed, paddle)

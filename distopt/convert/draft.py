@@ -10,7 +10,7 @@ from distopt.errors import StrategyError
 from distopt.strategy.layers import merge, validate
 from distopt.strategy.problems import report
 from distopt.strategy.tree import Node
-from distopt.strategy.values import as_whole, show
+from distopt.strategy.values import as_whole, not_a_mapping, show
 
 Value = TypeVar("Value")
 Path = tuple[str, ...]
@@ -73,7 +73,7 @@ class Draft:
         """A setting's value. One that is left empty has its default."""
         parent = key.rpartition(".")[0]
         if parent:
-            self.get(parent, as_mapping, None)
+            self.get(parent, as_mapping, {})
         node = self.node(key)
         if node is None or node.value is None:
             return default
@@ -172,7 +172,7 @@ def _as_node(value: Any, where: str) -> Node:
 
 def as_mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError(f"{show(value)} is not a mapping. Write keys with values, as in {{key: value}}.")
+        raise ValueError(not_a_mapping(value))
     return value
 
 

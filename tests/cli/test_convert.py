@@ -266,7 +266,11 @@ def test_nothing_in_a_config_can_end_a_comment(tmp_path):
     [
         ("", "in.yaml: this is neither a DeepSpeed config nor a Paddle"),
         ("[1]", "in.yaml:1: this is neither"),
-        ("sharded: true", "in.yaml:1: this is neither"),
+        ("lars: true\nsharded: true", "in.yaml:2: sharded is distopt's own key"),
+        (
+            '{"zero_optimization": {"overlap_comm": true\n"stage":2}}',
+            "in.yaml:2: the text from line 1 runs on",
+        ),
         ("fp16: {}\nlars: true", "fp16 is DeepSpeed's key, and lars is Paddle's"),
         ("\nfp16: true", "in.yaml:2: fp16: true is not a mapping"),
         ("fp16: {enabled: true}\nbf16: {enabled: true}", "in.yaml:2: bf16.enabled: fp16 is enabled as well"),
@@ -290,6 +294,11 @@ def test_a_bad_config_gets_its_line_and_no_strategy(tmp_path, text, message):
     result = invoke(tmp_path / "in.yaml", "--world-size=2")
     assert result.exit_code == 1 and result.stdout == ""
     assert message in result.stderr
+
+
+def test_a_comment_in_json_hides_no_setting(tmp_path):
+    (tmp_path / "in.json").write_text('{"zero_optimization": { // DeepSpeed allows this.\n"stage":2}}')
+    assert Converted(tmp_path, invoke(tmp_path / "in.json").stdout).strategy["sharded"] == {"stage": 2}
 
 
 def _put(config, path, value):
