@@ -22,7 +22,7 @@ def convert(file: str, world_size: int | None) -> None:
     printed. Its comments list every setting that was not carried over, and what was assumed.
     """
     from distopt import convert as converter
-    from distopt.strategy import Place, Strategy, resolve
+    from distopt.strategy import Strategy, resolve_world
 
     text = converter.convert(file, world_size)
     # Check what is printed, and not what was meant.
@@ -30,7 +30,6 @@ def convert(file: str, world_size: int | None) -> None:
         path = Path(folder, "converted.yaml")
         path.write_text(text, encoding="utf-8")
         strategy = Strategy(path)
-    sharded = resolve(strategy, [Place(0, 0, 0)], 1).settings[0].sharded
-    size = world_size or (sharded.group_size if sharded else None) or 2
-    chain_for(strategy, size, size)
+    sharded = resolve_world(strategy, 1).settings[0].sharded
+    chain_for(strategy, world_size or (sharded.group_size if sharded else None) or 2)
     click.echo(text, nl=False)

@@ -21,7 +21,7 @@ def demo(nproc: int, path: str | None, steps: int) -> None:
     from distopt.strategy import Strategy
 
     strategy = Strategy(DEFAULT_STRATEGY if path is None else path)
-    chain = chain_for(strategy, nproc, nproc)
+    chain = chain_for(strategy, nproc)
 
     from distopt.demo.launcher import run_on_ranks
     from distopt.demo.train import check_selectors, train

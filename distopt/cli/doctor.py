@@ -8,7 +8,10 @@ import click
 
 @click.command()
 def doctor() -> None:
-    """List torch's back ends, the kernels and the transports: available, or why not."""
+    """Show what can run on this machine.
+
+    It lists torch's distributed back ends, the kernels and the transports: available, or why not.
+    """
     import torch
     import torch.distributed as dist
 

@@ -14,13 +14,12 @@ if TYPE_CHECKING:
     from distopt.strategy import Strategy
 
 
-def chain_for(strategy: "Strategy", world_size: int, nproc_per_node: int) -> "Chain":
+def chain_for(strategy: "Strategy", world_size: int, nproc_per_node: int | None = None) -> "Chain":
     """What the ranks of such a run would do. Raises `StrategyError` if they would refuse to."""
     from distopt.meta import Chain
-    from distopt.strategy import Place, resolve
+    from distopt.strategy import resolve_world
 
-    places = [Place(rank, rank % nproc_per_node, rank // nproc_per_node) for rank in range(world_size)]
-    return Chain(resolve(strategy, places, world_size))
+    return Chain(resolve_world(strategy, world_size, nproc_per_node))
 
 
 def _report(chain: "Chain") -> dict[str, Any]:
@@ -40,7 +39,11 @@ def _report(chain: "Chain") -> dict[str, Any]:
 @click.option("--nproc-per-node", type=click.IntRange(1), help="Ranks on each node.  [default: all of them]")
 @click.option("--model", type=FUNCTION, help="A function that builds the model. Adds memory and traffic.")
 @optimizer_option
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: cuda if this machine has it]")
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    help="Where the model would train.  [default: cuda if this machine has it]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def explain(
     strategy: str,
@@ -64,7 +67,7 @@ def explain(
     with contextlib.redirect_stdout(sys.stderr):
         for function in filter(None, (model, optimizer)):
             function.load()
-        chain = chain_for(Strategy(strategy), world_size, nproc_per_node or world_size)
+        chain = chain_for(Strategy(strategy), world_size, nproc_per_node)
         run = None
         if model is not None:
             from distopt.cli.dry_run import dry_run

@@ -1,1 +1,4 @@
-"""What `distopt demo` trains: a small character-level GPT, on text that ships with Python."""
+"""What `distopt demo`, `distopt bench` and the scripts in launch/ share.
+
+A small character-level GPT, text that ships with Python, a launcher of local ranks, and timing in turns.
+"""

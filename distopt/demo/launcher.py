@@ -4,13 +4,14 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from distopt.errors import CommunicationError, DistoptError
@@ -18,6 +19,7 @@ from distopt.errors import CommunicationError, DistoptError
 Result = TypeVar("Result")
 
 _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
+_KILLED = 9  # SIGKILL, which Windows does not name.
 
 
 def run_on_ranks(nproc: int, function: Callable[..., Result], *args: Any) -> list[Result]:
@@ -44,12 +46,24 @@ def run_on_ranks(nproc: int, function: Callable[..., Result], *args: Any) -> lis
             by_rank = elastic_launch(config, _run_rank)(os.path.join(folder, "store"), function, *args)
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None
+        except ChildFailedError as error:
+            killed = [rank for rank, failure in error.failures.items() if failure.exitcode == -_KILLED]
+            if not killed:
+                raise
+            raise DistoptError(
+                f"Rank {killed[0]} was killed, as the system does when memory runs out. "
+                "Start fewer ranks, or give each less to hold."
+            ) from None
     results = [by_rank[rank] for rank in range(nproc)]
-    errors = [result for result in results if isinstance(result, DistoptError)]
-    if errors:
-        # When one rank fails, the others only know that it went silent.
-        raise min(errors, key=lambda error: isinstance(error, CommunicationError))
+    if (cause := root_cause(results)) is not None:
+        raise cause
     return results
+
+
+def root_cause(outcomes: Iterable[object]) -> DistoptError | None:
+    """The error to show among what the ranks came to: when one fails, the others only see it go silent."""
+    errors = (outcome for outcome in outcomes if isinstance(outcome, DistoptError))
+    return min(errors, key=lambda error: isinstance(error, CommunicationError), default=None)
 
 
 def _run_rank(store: str, function: Callable[..., Result], *args: Any) -> Result | DistoptError:

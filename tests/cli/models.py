@@ -1,5 +1,7 @@
 """A user's code, good and bad, for the commands to import."""
 
+import signal
+
 import torch
 from torch import nn
 
@@ -40,6 +42,10 @@ def loss(model):
 
 def loss_that_fails_on_rank_1(model):
     return loss(model) / (1 // (1 - rank()))
+
+
+def loss_that_gets_killed(model):
+    signal.raise_signal(signal.SIGKILL)
 
 
 def logits(model):

@@ -11,7 +11,7 @@ from distopt.cli.bench.report import Outcome, Result, report, without_drift
 from distopt.cli.bench.timeline import draw
 from distopt.cli.user_code import Function, UserCodeError
 from tests.cli import models
-from tests.launch.commands import CONFIGS
+from tests.launch.commands import CONFIGS, ROOT, python
 from tests.ranks import run
 from tests.strategy.helpers import resolved
 
@@ -68,6 +68,12 @@ def test_a_bad_loss_ends_the_race_on_all_ranks(loss, message):
             race(BUILT_IN, loss)
 
     run(2, task)
+
+
+def test_a_rank_that_the_system_kills_gets_a_message():
+    code = ("--model=tests.cli.models:gpt", "--loss=tests.cli.models:loss_that_gets_killed")
+    output = python("-m", "distopt", "bench", "--nproc=1", *code, cwd=ROOT, expect=1)
+    assert "Error: Rank 0 was killed" in output and "ChildFailedError" not in output
 
 
 def test_the_timeline_has_each_ranks_phases(tmp_path):

@@ -38,8 +38,12 @@ def _check_timeline(path: Path) -> None:
 @click.option("--loss", type=FUNCTION, help="A function from the model to its loss on one batch.")
 @optimizer_option
 @click.option("--nproc", type=click.IntRange(1), help="Number of ranks.  [default: one per GPU, or 2]")
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: cuda if each rank has a GPU]")
-@click.option("--rounds", type=click.IntRange(1), default=10, show_default=True, help="Turns of each.")
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    help="Where the model trains.  [default: cuda if each rank has a GPU]",
+)
+@click.option("--rounds", type=click.IntRange(1), default=10, show_default=True, help="Turns per strategy.")
 @click.option("--steps", type=click.IntRange(1), default=3, show_default=True, help="Timed steps in a turn.")
 @click.option(
     "--timeline",

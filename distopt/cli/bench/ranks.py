@@ -14,11 +14,11 @@ import torch.distributed as dist
 from distopt.cli.bench.report import Outcome, Result, without_drift
 from distopt.cli.bench.runner import Runner, Tally
 from distopt.cli.user_code import Function, UserCodeError, build_model, build_optimizer
-from distopt.demo.launcher import run_on_ranks
+from distopt.demo.launcher import root_cause, run_on_ranks
 from distopt.demo.race import take_turns
-from distopt.errors import CommunicationError, DistoptError, StrategyError
+from distopt.errors import DistoptError, StrategyError
 from distopt.runtime.wrap import wrap
-from distopt.strategy import Place, Strategy, resolve
+from distopt.strategy import Strategy, resolve_world
 from distopt.strategy.schema import Settings
 from distopt.transport.rendezvous import start_default_group
 
@@ -102,7 +102,7 @@ def race(contest: Contest, device_type: str) -> Outcome:
     results = []
     for name, runner in runners.items():
         tallies = [theirs[name] for theirs in everyones]
-        failure = _cause([tally.failure for tally in tallies])
+        failure = root_cause(tally.failure for tally in tallies)
         if isinstance(failure, UserCodeError):
             raise failure
         if failure is not None:
@@ -116,14 +116,11 @@ def _enter(contest: Contest, source: Any, device: torch.device) -> Runner:
     def build() -> tuple[torch.nn.Module, Any]:
         torch.manual_seed(0)
         model = build_model(contest.model).to(device)
-        return model, build_optimizer(contest.optimizer, model, _first_ranks_settings(source))
+        settings = resolve_world(Strategy(source), dist.get_world_size()).settings[0]
+        return model, build_optimizer(contest.optimizer, model, settings)
 
     model, optimizer = _together(build)
     return Runner(model, _together(lambda: wrap(model, optimizer, source)), contest.loss)
-
-
-def _first_ranks_settings(source: Any) -> Settings:
-    return resolve(Strategy(source), [Place(0, 0, 0)], dist.get_world_size()).settings[0]
 
 
 def _together(work: Callable[[], Value]) -> Value:
@@ -136,7 +133,7 @@ def _together(work: Callable[[], Value]) -> Value:
         problem = DistoptError(
             "Memory ran out. Each strategy has its own model and state: race fewer at once."
         )
-    if (cause := _cause(_exchange(problem))) is not None:
+    if (cause := root_cause(_exchange(problem))) is not None:
         raise cause
     return result
 
@@ -145,11 +142,6 @@ def _exchange(value: Value) -> list[Value]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
-
-
-def _cause(failures: Sequence[DistoptError | None]) -> DistoptError | None:
-    """When one rank fails, the others only know that it went silent."""
-    return min(filter(None, failures), key=lambda error: isinstance(error, CommunicationError), default=None)
 
 
 def _announce(contest: Contest, runners: Mapping[str, Runner], device: torch.device) -> None:
