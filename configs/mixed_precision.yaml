@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=strategy.schema.json
 # For a model whose weights are bf16. For fp16, add loss_scale: dynamic under precision, and call
-# optimizer.backward(loss) in place of loss.backward().
+# optimizer.backward(loss) in place of loss.backward(). Then also raise the patience to 20, since the
+# updates that are skipped while the scale comes down count too.
 precision:
   master_weights: true    # The update runs on fp32 copies, so that small steps are not rounded away.
 skip_nonfinite:
