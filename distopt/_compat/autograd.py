@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -78,9 +79,8 @@ def was_compiled(param: Tensor) -> bool:
     return "_dynamo_static_input_type" in param.__dict__
 
 
-def version(tensor: Tensor) -> int:
-    """Counts the in-place changes."""
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""Counts a tensor's in-place changes."""
 
 
 def tensor_without_storage(cls: type, like: Tensor) -> Tensor:

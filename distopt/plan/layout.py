@@ -40,6 +40,8 @@ class ParamSpec:
     """DDP ignores it, so each rank has its own."""
     cohort: int = 0
     """How many `add_param_group` calls it took to bring it in."""
+    table: bool = False
+    """Only an embedding reads it, so most rows of a dense gradient are zero."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class BucketPlan:
     sparse: bool
     local: bool
     frozen: bool
+    table: bool
+    """It is one such table, and nothing else."""
 
     @property
     def size(self) -> int:
@@ -203,6 +207,7 @@ def _bucket(
         sparse=first.sparse,
         local=first.local,
         frozen=first.frozen,
+        table=first.table and len(members) == 1 and not first.sparse and 0 < first.numel == total,
     )
 
 

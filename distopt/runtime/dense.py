@@ -1,6 +1,6 @@
 """The reduction of a bucket of dense gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from distopt._compat.autograd import storage_holders
 from distopt._compat.tensors import norm_each
 from distopt.plan import BucketPlan
-from distopt.runtime.memory import Form, Recent, lasting_zeros, to_device, with_own_storage
+from distopt.runtime.memory import Form, Recent, to_device, with_own_storage
 from distopt.runtime.packer import Packer
 from distopt.runtime.phases import phase, phased
 from distopt.runtime.reducer import Reducer, Terms
@@ -18,6 +18,7 @@ from distopt.transport import Addends, Direct, Spans
 
 # ATen sums a norm's squares in the tensor's own precision, so a long tensor is measured in runs.
 _NORM_RUN = 1 << 16
+_WIRES = ("wire", "second wire")
 
 
 class DenseReducer(Reducer):
@@ -29,13 +30,15 @@ class DenseReducer(Reducer):
         self._packer, self._runs = Packer(plan, forms), Recent()
         self._shown: list[Tensor | None] = []
         self._templates: list[Tensor] = []
+        self._addresses: list[int] = []
         self._holders = 0
-        site.scratch.reserve("wire", self.wire, plan.size)
+        for purpose in _WIRES:
+            site.scratch.reserve(purpose, self.wire, plan.size)
         site.scratch.reserve("sum", self.dtype, self.length)
 
     def fold(self, grads: Sequence[Tensor | None], weight: float) -> None:
         if self._window is None:
-            self._window = lasting_zeros(self.plan.size, self.window_dtype, self.site.device)
+            self._window = torch.zeros(self.plan.size, dtype=self.window_dtype, device=self.site.device)
         elif not self.folded:
             self._window.zero_()
         self.folded = True
@@ -66,17 +69,15 @@ class DenseReducer(Reducer):
         for buffer in self._buffers:
             if buffer is not self.saved:
                 return buffer
-        self._buffers.append(lasting_zeros(self.length, self.dtype, self.site.device))
+        self._buffers.append(torch.zeros(self.length, dtype=self.dtype, device=self.site.device))
         return self._buffers[-1]
 
     def _kept_buffer(self, grads: Sequence[Tensor | None]) -> Tensor:
         """The memory behind `.grad`. It is new if the user still holds an earlier gradient in it."""
         if self._templates:
             self._shown = [
-                grad
-                if grad is not None and not grad.is_sparse and grad.data_ptr() == view.data_ptr()
-                else None
-                for grad, view in zip(grads, self._templates, strict=True)
+                grad if grad is not None and not grad.is_sparse and grad.data_ptr() == address else None
+                for grad, address in zip(grads, self._addresses, strict=True)
             ]
             shown = sum(grad is not None and grad.numel() > 0 for grad in self._shown)
             if storage_holders(self._templates[0]) <= self._holders + shown:
@@ -90,24 +91,31 @@ class DenseReducer(Reducer):
             form.view(outside[slot.start : slot.stop])
             for slot, form in zip(self.plan.slots, self.forms, strict=True)
         ]
+        self._addresses = [template.data_ptr() for template in self._templates]
         self._holders = storage_holders(self._templates[0])
         return buffer
 
     def reduce(
         self, grads: Sequence[Tensor | None], unsent: np.ndarray, terms: Terms, transient: bool
     ) -> None:
-        plan, scratch = self.plan, self.site.scratch
+        self.begin(grads, unsent, terms, transient, 0)()
+
+    def begin(
+        self, grads: Sequence[Tensor | None], unsent: np.ndarray, terms: Terms, transient: bool, turn: int
+    ) -> Callable[[], None]:
+        """The first half of `reduce`; returns the second. Two under way need different turns, 0 and 1."""
+        plan, scratch, wire = self.plan, self.site.scratch, _WIRES[turn]
         earlier = self.total if plan.consumed else None
         # Without a scatter, and with nothing to convert, the sum is made where it will stay.
         in_place = not plan.scatter and self.length == plan.size and self.wire == self.dtype
         if not plan.consumed:
             target = out = self._kept_buffer(grads)
         elif transient or earlier is not self.saved:
-            out = scratch.get("wire" if in_place else "sum", self.dtype, self.length)
+            out = scratch.get(wire if in_place else "sum", self.dtype, self.length)
             target = out if transient else self._own_buffer()
         else:
             target = out = self._own_buffer()
-        flat = out if in_place else scratch.get("wire", self.wire, plan.size)
+        flat = out if in_place else scratch.get(wire, self.wire, plan.size)
 
         spans = self._pack(flat, grads, unsent, terms)
         # The loss scale stays on while the gradient is narrow, which is what it is for.
@@ -115,21 +123,25 @@ class DenseReducer(Reducer):
         divisor = terms.weight * terms.loss_scale / late_scale
         factors = terms.factors(divisor)
         what = self.site.during(f"the gradients of {self.label}")
-        if plan.scatter and not terms.averaged:
-            terms.transport.reduce_scatter(flat, plan.cuts, factors, out, what, spans)
+        scatter = plan.scatter and not terms.averaged
+        if terms.averaged:
+            late_scale *= divisor / len(factors)
         else:
+            cuts = (0, plan.size) if terms.alone else plan.cuts
+            summed = terms.transport.begin_sum(flat, cuts, factors, out if scatter else None, what, spans)
+
+        def finish() -> None:
             if not terms.averaged:
-                cuts = (0, plan.size) if terms.alone else plan.cuts
-                terms.transport.all_reduce(flat, cuts, factors, what, spans)
-            if flat is not out:
+                summed()
+            if not scatter and flat is not out:
                 out.copy_(flat[slice(*self.held)] if plan.consumed else flat)
-            if terms.averaged:
-                late_scale *= divisor / len(factors)
-        if late_scale != 1:
-            out.div_(late_scale)
-        if earlier is not None:
-            torch.add(out, earlier, alpha=self.total_weight / terms.weight, out=target)
-        self.total, self.total_weight = target, terms.weight
+            if late_scale != 1:
+                out.div_(late_scale)
+            if earlier is not None:
+                torch.add(out, earlier, alpha=self.total_weight / terms.weight, out=target)
+            self.total, self.total_weight = target, terms.weight
+
+        return finish
 
     def can_scatter(self, terms: Terms) -> bool:
         """Whether the window's whole gradient is the plain weighted sum of what `scatter` gives."""
@@ -139,9 +151,9 @@ class DenseReducer(Reducer):
     def scatter(
         self, grads: Sequence[Tensor | None], unsent: np.ndarray, terms: Terms
     ) -> Iterator[list[Addends]]:
-        """A transient `reduce` that leaves the adding to the caller. `total` only marks that there was one."""
+        """A transient `reduce` that leaves the adding to the caller. `total` only marks that it was made."""
         assert isinstance(terms.transport, Direct)
-        flat = self.site.scratch.get("wire", self.wire, self.plan.size)
+        flat = self.site.scratch.get(_WIRES[0], self.wire, self.plan.size)
         self.total, self.total_weight = flat[:0], terms.weight
         factors = terms.factors(terms.weight * terms.loss_scale)
         what = self.site.during(f"the gradients of {self.label}")
@@ -175,8 +187,8 @@ class DenseReducer(Reducer):
             self.total = None
             return
         self.edited = not self._templates or any(
-            grad is not None and (grad.is_sparse or grad.data_ptr() != view.data_ptr())
-            for grad, view in zip(grads, self._templates, strict=True)
+            grad is not None and (grad.is_sparse or grad.data_ptr() != address)
+            for grad, address in zip(grads, self._addresses, strict=True)
         )
         if not self.edited:
             self.total = self._buffers[0]

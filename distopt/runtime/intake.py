@@ -54,7 +54,7 @@ class Intake:
             )
 
     def _weight_versions(self) -> int:
-        return sum(version(param) for bucket in self.window.optimized for param in bucket.params)
+        return sum(sum(map(version, bucket.params)) for bucket in self.window.optimized)
 
     def too_late(self, groups: Sequence[Mapping[str, Any]]) -> str | None:
         """What was done between backward and `step()` that the update can no longer take into account."""

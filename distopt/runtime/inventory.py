@@ -4,6 +4,7 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -139,7 +140,7 @@ class Inventory:
         named = named_parameters(self.module)
         group_of = self._group_of_each({id(param) for param in named.values()})
         shared = {id(param) for param in self.shared_parameters().values()}
-        tables = _sparse_tables(self.module)
+        tables, looked_up = _sparse_tables(self.module), _only_looked_up(self.module)
         known = {id(param): index for index, param in enumerate(self.params)}
         params, specs, rules = list(self.params), list(self.specs), self.rules
         self.cohort += 1
@@ -154,6 +155,7 @@ class Inventory:
             _require_plain(name, param, fresh=index is None, dry=self.dry)
             rule = None if group is None else rules[group]
             spec = self._spec(name, param, group, rule, id(param) in tables, id(param) not in shared)
+            spec = replace(spec, table=id(param) in looked_up)
             if index is None:
                 params.append(param)
                 specs.append(spec)
@@ -302,3 +304,13 @@ def _require_own_memory(module: nn.Module, moving: set[int]) -> None:
                 f"{first} and {second} are two tensors over the same memory. "
                 "Tie them by using one Parameter for both, or clone one of them."
             )
+
+
+def _only_looked_up(module: nn.Module) -> set[int]:
+    """The weights of embeddings, unless another kind of module has them too, as a tied head does."""
+    tables: set[int] = set()
+    others: set[int] = set()
+    for part in module.modules():
+        found = tables if isinstance(part, nn.Embedding | nn.EmbeddingBag) else others
+        found.update(map(id, part.parameters(recurse=False)))
+    return tables - others

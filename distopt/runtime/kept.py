@@ -1,7 +1,8 @@
 """Tells what the user has done to the kept gradients since distopt last had them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -15,32 +16,47 @@ class Touch(IntEnum):
     GONE = 3
 
 
+def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
+    return list(map(attrgetter("grad"), params))
+
+
 def address(grad: Tensor) -> int:
     return id(grad) if grad.is_sparse else grad.data_ptr()
 
 
+def _marks(grads: list[Tensor | None]) -> list[tuple[int, int] | None]:
+    """What tells whether each gradient is still the same."""
+    try:  # With thousands of parameters, a loop in Python would be felt.
+        return list(zip(map(Tensor.data_ptr, grads), map(version, grads), strict=True))  # type: ignore[arg-type]
+    except (TypeError, RuntimeError):  # Some are missing, or sparse.
+        return [None if grad is None else (address(grad), version(grad)) for grad in grads]
+
+
 class KeptWatch:
     def __init__(self, params: Sequence[Tensor], indices: Sequence[int]) -> None:
-        self.params, self.indices = params, indices
-        self._seen: list[tuple[int, int, int]] = []
+        self.indices, self._params = indices, [params[index] for index in indices]
+        self._seen: list[tuple[int, int] | None] = []
 
     def record(self) -> None:
-        grads = ((index, self.params[index].grad) for index in self.indices)
-        self._seen = [(index, address(grad), version(grad)) for index, grad in grads if grad is not None]
+        self._seen = _marks(gradients_of(self._params))
 
     def forget(self) -> None:
         self._seen = []
 
     def look(self, may_wait: bool, first: int = -1) -> Touch:
         """Backward has just added to `first`. Telling zeros from other edits reads the device, if it may."""
+        if not any(self._seen):
+            return Touch.NONE
+        grads = gradients_of(self._params)
+        if (marks := _marks(grads)) == self._seen:
+            return Touch.NONE
         gone, same, changed = 0, 0, []
-        for index, place, count in self._seen:
-            grad = self.params[index].grad
-            if index == first:
+        for index, grad, mark, seen in zip(self.indices, grads, marks, self._seen, strict=True):
+            if seen is None or index == first:
                 continue
             if grad is None:
                 gone += 1
-            elif address(grad) == place and version(grad) == count:
+            elif mark == seen:
                 same += 1
             else:
                 changed.append(grad)

@@ -15,9 +15,21 @@ from distopt.runtime.phases import Handover, Stopwatch
 
 
 class Ticket:
+    """Like a `threading.Event`, at a fraction of the cost."""
+
     def __init__(self) -> None:
-        self.done = threading.Event()
+        self.done = False
         self.on_device: Any = None
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def finish(self) -> None:
+        self.done = True
+        self._gate.release()
+
+    def wait(self, seconds: float = -1) -> None:
+        if not self.done and self._gate.acquire(timeout=seconds):
+            self._gate.release()
 
 
 class Lane:
@@ -60,9 +72,9 @@ class Lane:
     def wait(self, ticket: Ticket | None) -> None:
         # Each wait inside a task has a timeout, so this one ends too.
         if ticket is not None and threading.current_thread() is not self._thread:
-            if not ticket.done.is_set():
+            if not ticket.done:
                 with self.waiting():
-                    ticket.done.wait()
+                    ticket.wait()
             if ticket.on_device is not None:
                 self._callers_stream().wait_event(ticket.on_device)
         if self.error is not None:
@@ -99,4 +111,4 @@ class Lane:
             self.error = error
             self.on_error(error)
         finally:
-            ticket.done.set()
+            ticket.finish()

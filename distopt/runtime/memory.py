@@ -1,14 +1,10 @@
 """Flat buffers, the views that give their ranges a parameter's shape, and copies to the host."""
 
-import contextlib
-import mmap
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
-
-_HUGE_PAGE = 2 << 20
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -28,19 +24,6 @@ class Form:
 
     def view(self, flat: Tensor) -> Tensor:
         return torch.view_as_complex(self.real(flat)) if self.complex else self.real(flat)
-
-
-def lasting_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A flat buffer for the whole run. On Linux it asks for huge pages, which make passes over it faster."""
-    size = numel * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(numel, dtype=dtype, device=device)
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    with contextlib.suppress(OSError):
-        # Whole pages only: the last, partly used one would take memory for nothing.
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
-    return torch.frombuffer(memory, dtype=dtype, count=numel, offset=start).zero_()
 
 
 def with_own_storage(flat: Tensor, start: int, stop: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,9 @@ class Opening:
         """The parameters for which this rank may hand in a gradient."""
         window, peek = self.window, self.window.gradients.peek
         if self.op is Op.BACKWARD:
-            live = [
-                param.requires_grad or peek(index) is not None for index, param in enumerate(window.params)
-            ]
+            live = list(map(attrgetter("requires_grad"), window.params))
+            if not all(live):
+                live = [trainable or peek(index) is not None for index, trainable in enumerate(live)]
         elif self.op.needs_gradients and window.gradients.weight and window.settled is None:
             # Everything consumed has left, unless the gradients say otherwise.
             candidates = range(len(window.params)) if window.gradients.unsent else window.gradients.kept

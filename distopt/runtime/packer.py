@@ -1,7 +1,9 @@
 """Moves the gradients of a bucket's parameters into a flat buffer, with one call for all of them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,15 @@ from distopt.transport import Spans
 
 # From this many elements on, a message of its own costs less than a copy.
 LOOSE_NUMEL = 1 << 16
+
+
+def _all_dense_outside(grads: Sequence[Any], flat: Tensor) -> bool:
+    """The usual case, told without a loop in Python: with thousands of parameters that would be felt."""
+    try:
+        addresses = np.fromiter(map(Tensor.data_ptr, grads), np.uint64, len(grads))
+    except (TypeError, RuntimeError):  # One is missing, or sparse.
+        return False
+    return bool((addresses - np.uint64(flat.data_ptr()) > flat.nbytes).all())
 
 
 class Packer:
@@ -45,8 +56,11 @@ class Packer:
     def _pairs(
         self, flat: Tensor, grads: Sequence[Tensor | None], skipped: Collection[int] = ()
     ) -> tuple[list[Tensor], list[Tensor]]:
+        views = self._views_of(flat)
+        if not skipped and not self._complex and _all_dense_outside(grads, flat):
+            return views, cast(list[Tensor], list(grads))
         targets, sources = [], []
-        for index, (view, grad) in enumerate(zip(self._views_of(flat), grads, strict=True)):
+        for index, (view, grad) in enumerate(zip(views, grads, strict=True)):
             if grad is None or index in skipped:
                 continue
             if grad.is_sparse:

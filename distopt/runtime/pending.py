@@ -98,7 +98,7 @@ class PendingWeights:
         return id(param) in self._scripted or native_holders(param) > known
 
     def guard(self, tickets: Sequence[tuple[Bucket, Ticket]]) -> None:
-        # Blocks that reuse another's compiled graph are never traced, so one trace speaks for the whole model.
+        # Blocks that reuse another's compiled graph are never traced, so one trace speaks for all.
         compiled = bool(tickets) and any(map(was_compiled, self._params))
         for bucket, ticket in tickets:
             if compiled or any(map(self._out_of_sight, bucket.params)):

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 from torch.profiler import record_function
@@ -23,6 +24,7 @@ Item = TypeVar("Item")
 
 _recordings: list[list[Phase]] = []
 _thread = threading.local()
+_NOTHING = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -35,11 +37,15 @@ def recording() -> Iterator[list[Phase]]:
         _recordings.pop()
 
 
+def phase(name: str) -> AbstractContextManager[None]:
+    return _observed(name) if _recordings or any_thread_profiled() else _NOTHING
+
+
 @contextlib.contextmanager
-def phase(name: str) -> Iterator[None]:
+def _observed(name: str) -> Iterator[None]:
     start = time.perf_counter()
     try:
-        with record_function(f"distopt.{name}") if any_thread_profiled() else contextlib.nullcontext():
+        with record_function(f"distopt.{name}") if any_thread_profiled() else _NOTHING:
             yield
     finally:
         for records in _recordings:
@@ -67,7 +73,7 @@ class Handover:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._open: dict[str, Any] = {}
-        if names and this_thread_profiled():
+        if any_thread_profiled() and this_thread_profiled():
             self._open = {name: record_function(f"distopt.{name}").__enter__() for name in reversed(names)}
 
     def end(self, name: str) -> None:
@@ -89,11 +95,11 @@ class Stopwatch:
     def __init__(self, thread: threading.Thread) -> None:
         self._ignored, self._running, self._seconds = thread, False, 0.0
 
+    def __call__(self) -> AbstractContextManager[None]:
+        return _NOTHING if self._running or threading.get_ident() == self._ignored.ident else self._timed()
+
     @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        if self._running or threading.current_thread() is self._ignored:
-            yield
-            return
+    def _timed(self) -> Iterator[None]:
         self._running, start = True, time.perf_counter()
         try:
             with phase("wait"):

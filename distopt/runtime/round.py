@@ -18,6 +18,7 @@ from distopt.errors import DistoptError
 from distopt.plan.layout import ITEM_BYTES
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.consumed import add_gradients
+from distopt.runtime.dense import DenseReducer
 from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper, Order
 from distopt.runtime.lane import Ticket
@@ -25,9 +26,10 @@ from distopt.runtime.opening import Opening
 from distopt.runtime.phases import phase
 from distopt.runtime.reducer import Terms
 from distopt.runtime.window import Window
-from distopt.transport import Pending
+from distopt.transport import Pending, SharedMemory
 
 _IN_FLIGHT_BYTES = 16 << 20
+_NEAR_IN_FLIGHT_BYTES = 12 << 20
 _PATIENCE_S = 0.05
 _HEADER_PATIENCE_S = 2.0
 
@@ -55,10 +57,13 @@ class Round:
         self._launched = [False] * len(window.buckets)
         self._opened: Ticket | None = None
         self._in_flight: deque[tuple[Ticket, int]] = deque()
-        self._allowance = _IN_FLIGHT_BYTES
+        # A link needs a bucket to work on at all times. Shared memory needs only a core.
+        near = isinstance(self.site.transport, SharedMemory)
+        self._allowance, self._spared = (_NEAR_IN_FLIGHT_BYTES, 0) if near else (_IN_FLIGHT_BYTES, 1)
         self._reduced: list[Bucket] = []
         self._unchanged: list[tuple[int, Tensor | None]] = []
         """Kept gradients that no rank had anything to add to."""
+        self._unfinished: Callable[[], None] | None = None
         self._gathers: list[Pending] = []
         self._trailer: Callable[[], np.ndarray] | None = None
         self._posted, self._trailer_lock = threading.Event(), threading.Lock()
@@ -139,12 +144,14 @@ class Round:
         and each one that runs out doubles the allowance. Timing thus decides memory, and never a result.
         """
         flying = self._in_flight
-        while len(flying) > 1 and (flying[0][0].done.is_set() or sum(n for _, n in flying) > self._allowance):
-            done = flying[0][0].done
-            if not done.is_set():
+        while len(flying) > self._spared and (
+            flying[0][0].done or sum(n for _, n in flying) > self._allowance
+        ):
+            oldest = flying[0][0]
+            if not oldest.done:
                 with self.site.waiting():
-                    done.wait(_PATIENCE_S)
-            if done.is_set():
+                    oldest.wait(_PATIENCE_S)
+            if oldest.done:
                 flying.popleft()
             else:
                 self._allowance *= 2
@@ -166,7 +173,7 @@ class Round:
         self._post_trailer(failed)
         for position in rest:
             self._launch(position)
-        lane.submit(self._await_gathers)
+        lane.submit(self._conclude)
         with self.site.waiting():
             lane.join()
             flags = self._flags()
@@ -216,7 +223,9 @@ class Round:
     def _known_use(self, bucket: Bucket) -> np.ndarray | None:
         """Which of the bucket's parameters any rank used, if this rank can tell without the trailer."""
         indices = bucket.indices
-        used = self._used[indices] | self.window.used[indices]
+        if (used := self._used[indices]).all():
+            return used
+        used = used | self.window.used[indices]
         frozen_everywhere = ~self.opening.live[indices] & self.opening.agreed_on_frozen
         return used if (used | frozen_everywhere | self.apart[indices]).all() else None
 
@@ -226,7 +235,8 @@ class Round:
         if self.apart[bucket.members[0]]:
             own = rows[site.rank]
             return Terms(site.alone, [float(own["mass"])], float(own["weight"]), fresh, scale)
-        return Terms(site.transport, self.opening.masses, self.opening.weight, fresh, scale, self.averaged)
+        transport = site.for_tables if bucket.plan.table else site.transport
+        return Terms(transport, self.opening.masses, self.opening.weight, fresh, scale, self.averaged)
 
     def _process(self, position: int, grads: list[Any]) -> None:
         if self.opening.error is not None:
@@ -250,14 +260,28 @@ class Round:
 
     def _reduce(self, bucket: Bucket, grads: list[Any], terms: Terms) -> bool:
         """True if the bucket was updated in the same pass."""
-        unsent = self.window.unsent[bucket.indices]
+        unsent, reducer = self.window.unsent[bucket.indices], bucket.reducer
+        if terms.transport.overlaps and not self.site.policy.early and isinstance(reducer, DenseReducer):
+            # This bucket travels while the one before is summed. Early gathers keep the link busy anyway.
+            with phase("reduce"):
+                finish = reducer.begin(grads, unsent, terms, False, len(self._reduced) % 2)
+            self._finish_sum()
+            self._unfinished = finish
+            return False
+        self._finish_sum()
         if self.updates and (used := self._known_use(bucket)) is not None:
             assert self.hyper is not None
             if bucket.reduce_into_update(grads, unsent, terms, used, Order(self.hyper)):
                 return True
         with phase("reduce"):
-            bucket.reducer.reduce(grads, unsent, terms, transient=self.updates and bucket.plan.consumed)
+            reducer.reduce(grads, unsent, terms, transient=self.updates and bucket.plan.consumed)
         return False
+
+    def _finish_sum(self) -> None:
+        finish, self._unfinished = self._unfinished, None
+        if finish is not None:
+            with phase("reduce"):
+                finish()
 
     def _update(self, bucket: Bucket, weight: float, updated: bool) -> None:
         assert self.hyper is not None
@@ -270,7 +294,8 @@ class Round:
         if self.site.policy.gathers_early:
             self._gathers.append(bucket.gather(grad, used))
 
-    def _await_gathers(self) -> None:
+    def _conclude(self) -> None:
+        self._finish_sum()
         for gather in self._gathers:
             with phase("gather"):
                 gather.wait()

@@ -14,6 +14,7 @@ from distopt.runtime.lane import Lane
 from distopt.runtime.memory import Scratch
 from distopt.transport import Control, Group, Transport, connect
 from distopt.transport.grouped import Grouped
+from distopt.transport.sparing import Sparing
 
 
 def digest(value: Any) -> int:
@@ -42,6 +43,10 @@ class Site:
             )
         else:
             self.transport = connect(choice, data)
+        self.for_tables = (
+            Sparing(data) if choice == "p2p" and self.policy.groups == 1 < self.size else self.transport
+        )
+        """Reduces a bucket that is one embedding table."""
         self.alone = connect("p2p", Group([data.ranks[data.rank]], 0, data.backend, data.timeout_s))
         self.scratch = Scratch(device)
         self.failure: BaseException | None = None
@@ -98,4 +103,4 @@ class Site:
             self.control.group.close()
             self.transport.close()
             self.scratch = Scratch(self.device)
-            self.transport = self.alone
+            self.transport = self.for_tables = self.alone

@@ -171,6 +171,7 @@ def describe_work(inventory: Inventory) -> dict[str, Any]:
         if spec is not None:
             description[f"the strides of {name}"] = Form(param).strides
             description[f"whether {name} is frozen or sparse"] = (spec.frozen, spec.sparse)
+            description[f"whether only an embedding reads {name}"] = spec.table
             description[f"the parameter group of {name}"] = spec.group if spec.group >= 0 else "none"
         if spec is not None and spec.optimizer is not None:
             state = inventory.optimizers[spec.optimizer].state.get(param, {})

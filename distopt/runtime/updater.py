@@ -16,7 +16,7 @@ from distopt.meta.stage import Recipe
 from distopt.plan import BucketPlan, ParamSpec, Piece
 from distopt.plan.layout import align
 from distopt.runtime.hyper import Hyper, Order
-from distopt.runtime.memory import Form, Recent, as_real, lasting_zeros, to_device, widest_float
+from distopt.runtime.memory import Form, Recent, as_real, to_device, widest_float
 from distopt.runtime.phases import phase
 from distopt.runtime.shard import MASTER, MOMENTUM, SHARD, Extent
 from distopt.runtime.site import Site
@@ -155,7 +155,7 @@ class FlatUpdater(Updater):
             slots = [slot for slot, spec in enumerate(self.specs) if spec.group == group]
             for name in wanted.keys() - names:
                 if name not in self.state:
-                    self.state[name] = lasting_zeros(self.stop - self.start, self.dtype, self.site.device)
+                    self.state[name] = self.weights.new_zeros(self.stop - self.start, dtype=self.dtype)
                 for slot in slots:
                     self.part(self.state[name], slot).fill_(wanted[name])
             if not names:

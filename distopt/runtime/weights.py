@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distopt.errors import DistoptError
 from distopt.plan import BucketPlan
-from distopt.runtime.memory import Form, lasting_zeros, with_own_storage
+from distopt.runtime.memory import Form, with_own_storage
 from distopt.runtime.site import Site
 from distopt.transport import Replicas, SharedMemory
 
@@ -36,7 +36,7 @@ class FlatWeights:
     ) -> None:
         self.params, self.names = params, names
         self.flat, self.others = shared or (
-            lasting_zeros(plan.size, getattr(torch, plan.dtype), params[0].device),
+            torch.zeros(plan.size, dtype=getattr(torch, plan.dtype), device=params[0].device),
             [],
         )
         """`others` are the other ranks' buffers, if this rank writes its part into them itself."""
@@ -50,7 +50,7 @@ class FlatWeights:
 
     def strayed(self) -> bool:
         """Whether a parameter was given other memory, as `p.data = ...` does."""
-        return [param.data_ptr() for param in self.params] != self.addresses
+        return list(map(Tensor.data_ptr, self.params)) != self.addresses
 
     def reclaim(self) -> None:
         for param, home, name in zip(self.params, self.homes, self.names, strict=True):

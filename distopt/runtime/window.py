@@ -9,6 +9,7 @@ from distopt.plan import ParamSpec
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.gradients import LocalGradients
 from distopt.runtime.hyper import Hyper
+from distopt.runtime.kept import gradients_of
 from distopt.runtime.site import Site
 
 
@@ -156,7 +157,7 @@ class Window:
         """Let the update use the kept gradients as they are now."""
         for bucket in self.optimized:
             if not bucket.plan.consumed:
-                grads = [param.grad for param in bucket.params]
+                grads = gradients_of(bucket.params)
                 bucket.reducer.adopt(grads)
                 self.used[bucket.indices] = [grad is not None for grad in grads]
                 if bucket.reducer.edited:

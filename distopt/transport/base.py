@@ -1,7 +1,8 @@
 """What a transport does to a flat buffer that is divided among the ranks at `cuts`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -35,6 +36,8 @@ class Transport(ABC):
 
     takes_spans = False
     """Whether the data to sum may be given as `spans`, which saves copying it into `flat` first."""
+    overlaps = False
+    """Whether `begin_sum` starts the transfers, and may be called once more before that sum is finished."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -56,6 +59,20 @@ class Transport(ABC):
         self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str, spans: Spans = ()
     ) -> None:
         """Replace `flat` with the weighted sum, which has the same bits on every rank."""
+
+    def begin_sum(
+        self,
+        flat: Tensor,
+        cuts: Sequence[int],
+        factors: Sequence[float],
+        out: Tensor | None,
+        what: str,
+        spans: Spans = (),
+    ) -> Callable[[], None]:
+        """`reduce_scatter`, or without `out` `all_reduce`. The result finishes it."""
+        if out is None:
+            return partial(self.all_reduce, flat, cuts, factors, what, spans)
+        return partial(self.reduce_scatter, flat, cuts, factors, out, what, spans)
 
     @abstractmethod
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:

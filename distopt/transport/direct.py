@@ -1,7 +1,7 @@
 """Transports on which each part goes straight to its owner, who does the adding."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,9 @@ from distopt.transport.base import Pending, Spans, Transport
 from distopt.transport.group import Group
 
 # Messages with one tag arrive in the order in which they were sent.
-GRADIENTS, PARTS, SUMS, SIGNALS = range(4)
-_CHUNK_UNIT = 64
+PARTS, SUMS, SIGNALS, GRADIENTS = range(4)
+UNIT = 64
+"""A chunk is a whole number of these elements."""
 
 
 class Addends(NamedTuple):
@@ -38,9 +39,9 @@ class Chunks:
 
     def __init__(self, cuts: Sequence[int], limit: int) -> None:
         self.cuts = cuts
-        units = -(-max(cuts[rank + 1] - cuts[rank] for rank in range(len(cuts) - 1)) // _CHUNK_UNIT)
-        self.count = -(-units // max(1, limit // _CHUNK_UNIT))
-        self.length = -(-units // max(1, self.count)) * _CHUNK_UNIT
+        units = -(-max(cuts[rank + 1] - cuts[rank] for rank in range(len(cuts) - 1)) // UNIT)
+        self.count = -(-units // max(1, limit // UNIT))
+        self.length = -(-units // max(1, self.count)) * UNIT
 
     def bounds(self, owner: int, index: int) -> tuple[int, int]:
         start, end = self.cuts[owner] + index * self.length, self.cuts[owner + 1]
@@ -83,6 +84,27 @@ class Direct(Transport):
             for low, high, own in within(spans, start, stop)
         ]
 
+    def begin_sum(
+        self,
+        flat: Tensor,
+        cuts: Sequence[int],
+        factors: Sequence[float],
+        out: Tensor | None,
+        what: str,
+        spans: Spans = (),
+    ) -> Callable[[], None]:
+        chunks, (start, stop) = self.scatter(flat, cuts, factors, what, spans), cuts[self.group.rank :][:2]
+        own = flat[start:stop] if out is None else out
+
+        def finish() -> None:
+            for chunk in chunks:
+                for addends in chunk:
+                    self._add_up(addends, own[addends.start - start : addends.stop - start])
+            if out is None:
+                self.gather(flat, cuts, what).wait()
+
+        return finish
+
     def reduce_scatter(
         self,
         flat: Tensor,
@@ -92,10 +114,7 @@ class Direct(Transport):
         what: str,
         spans: Spans = (),
     ) -> None:
-        offset = cuts[self.group.rank]
-        for chunk in self.scatter(flat, cuts, factors, what, spans):
-            for addends in chunk:
-                self._add_up(addends, out[addends.start - offset : addends.stop - offset])
+        self.begin_sum(flat, cuts, factors, out, what, spans)()
 
     def _add_up(self, addends: Addends, out: Tensor) -> None:
         if not addends.parts:
@@ -115,19 +134,21 @@ class Direct(Transport):
     def all_reduce(
         self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str, spans: Spans = ()
     ) -> None:
-        me = self.group.rank
-        self.reduce_scatter(flat, cuts, factors, flat[cuts[me] : cuts[me + 1]], what, spans)
-        self.gather(flat, cuts, what).wait()
+        self.begin_sum(flat, cuts, factors, None, what, spans)()
 
-    def sum(self, small: Tensor, what: str) -> None:
+    def _everyones(self, small: Tensor, what: str) -> Sequence[Tensor]:
+        """A copy of each rank's, to be read before the next call."""
         group = self.group
-        if group.size == 1:
-            return
         parts = [
             small.clone() if rank == group.rank else torch.empty_like(small) for rank in range(group.size)
         ]
         arrivals = [group.receive(parts[peer], peer, SUMS, what) for peer in group.peers()]
         Pending(arrivals + [group.send(small, peer, SUMS, what) for peer in group.peers()]).wait()
-        small.copy_(parts[0])
-        for part in parts[1:]:
-            small.add_(part)
+        return parts
+
+    def sum(self, small: Tensor, what: str) -> None:
+        if self.group.size > 1:
+            first, *others = self._everyones(small, what)
+            small.copy_(first)
+            for part in others:
+                small.add_(part)

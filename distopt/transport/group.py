@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,25 @@ _created: Counter[tuple[int, ...]] = Counter()
 _GREETING_TAG, _UNUSED_TAG = 98, 99
 # Up to this many ranks, Gloo may as well connect each to all the others.
 MESH_RANKS = 16
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """On Linux, threads that start in here do not push another off its core when they wake.
+
+    Gloo's socket thread spins for as long as a sender holds their lock. With all cores busy it would often
+    take that very sender's core, and spin for a whole time slice.
+    """
+    changed = False
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 class Group:
@@ -46,7 +66,8 @@ class Group:
                 if may_be_restarted():
                     name = "distopt-" + fresh_name(default_store(), name, rank, self.size, timeout_s)
                 timeout = timedelta(seconds=timeout_s)
-                self.handle = new_named_group(self.ranks, backend, name, timeout, self.lazy)
+                with _patient_threads() if backend == "gloo" else contextlib.nullcontext():
+                    self.handle = new_named_group(self.ranks, backend, name, timeout, self.lazy)
             if self.lazy:
                 self._greet_neighbours()
 
@@ -65,14 +86,16 @@ class Group:
         return [(self.rank + offset) % self.size for offset in range(1, self.size)]
 
     def send(self, tensor: Tensor, peer: int, tag: int, what: str) -> "Message":
-        with self.awaiting(what, peer):
-            work = self.handle.send([tensor], peer, tag)
-        self._connected.add(peer)
-        return Message(self, work, what, peer)
+        return self._post(self.handle.send, tensor, peer, tag, what)
 
     def receive(self, tensor: Tensor, peer: int, tag: int, what: str) -> "Message":
-        with self.awaiting(what, peer):
-            work = self.handle.recv([tensor], peer, tag)
+        return self._post(self.handle.recv, tensor, peer, tag, what)
+
+    def _post(self, call: Any, tensor: Tensor, peer: int, tag: int, what: str) -> "Message":
+        try:
+            work = call([tensor], peer, tag)
+        except RuntimeError as error:
+            raise self.explain(error, what, peer) from error
         self._connected.add(peer)
         return Message(self, work, what, peer)
 
@@ -82,21 +105,22 @@ class Group:
             return Message(self, collective(*args, **options, group=self.handle, async_op=True), what)
 
     @contextlib.contextmanager
-    def awaiting(self, what: str, peer: int | None = None) -> Iterator[None]:
+    def awaiting(self, what: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            who = "another rank" if peer is None else f"rank {self.ranks[peer]}"
-            if re.search("timed? ?out", str(error), re.IGNORECASE) and "closure" not in str(error):
-                verdict = (
-                    f"{who} did not answer within {self.timeout_s:g} s. Check that every rank makes the same "
-                    "calls; if one is only slow, raise `timeout_s`."
-                )
-            else:
-                verdict = f"the connection to {who} broke. See that rank's own error, and restart the job."
-            raise CommunicationError(
-                f"Rank {self.ranks[self.rank]} waited for {what}, but {verdict}"
-            ) from error
+            raise self.explain(error, what, None) from error
+
+    def explain(self, error: RuntimeError, what: str, peer: int | None) -> CommunicationError:
+        who = "another rank" if peer is None else f"rank {self.ranks[peer]}"
+        if re.search("timed? ?out", str(error), re.IGNORECASE) and "closure" not in str(error):
+            verdict = (
+                f"{who} did not answer within {self.timeout_s:g} s. Check that every rank makes the same "
+                "calls; if one is only slow, raise `timeout_s`."
+            )
+        else:
+            verdict = f"the connection to {who} broke. See that rank's own error, and restart the job."
+        return CommunicationError(f"Rank {self.ranks[self.rank]} waited for {what}, but {verdict}")
 
     def abort(self) -> None:
         """Break the connections, so that whoever waits on them fails now and not at the timeout."""
@@ -131,5 +155,7 @@ class Message:
         # A second wait on one of Gloo's sends or receives would wait for another message.
         work, self.work = self.work, None
         if work is not None:
-            with self.group.awaiting(self.what, self.peer):
+            try:
                 work.wait()
+            except RuntimeError as error:
+                raise self.group.explain(error, self.what, self.peer) from error

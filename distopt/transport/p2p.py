@@ -7,6 +7,7 @@ from torch import Tensor
 
 from distopt.transport.base import Pending, Spans
 from distopt.transport.direct import GRADIENTS, PARTS, Addends, Chunks, Direct, within
+from distopt.transport.group import Group
 
 # A large part arrives in chunks, which are used while the next ones travel. This is for all senders together.
 CHUNK_BYTES = 2 << 20
@@ -14,24 +15,34 @@ _CHUNKS_AHEAD = 4
 
 
 class PointToPoint(Direct):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.overlaps = group.size > 1
+        self._free = [GRADIENTS + 1, GRADIENTS]
+        """Two scatters can be under way, each with a tag and an inbox of its own."""
+
+    def _chunks(self, flat: Tensor, cuts: Sequence[int]) -> Chunks:
+        return Chunks(cuts, CHUNK_BYTES // flat.element_size() // min(self.group.size - 1, 8))
+
     def scatter(
         self, flat: Tensor, cuts: Sequence[int], factors: Sequence[float], what: str, spans: Spans = ()
     ) -> Iterator[list[Addends]]:
         group, me, spans = self.group, self.group.rank, spans or [(0, flat)]
         if group.size == 1:
-            yield self._addends(spans, cuts[0], cuts[1], [], factors)
-            return
-        senders = self._senders(factors)
-        chunks = Chunks(cuts, CHUNK_BYTES // flat.element_size() // min(group.size - 1, 8))
+            return iter([self._addends(spans, cuts[0], cuts[1], [], factors)])
+        senders, tag = self._senders(factors), self._free.pop()
+        chunks = self._chunks(flat, cuts)
         shape = (min(chunks.count, _CHUNKS_AHEAD), len(senders), chunks.length)
-        inbox = self._buffer("inbox", shape[0] * shape[1] * shape[2], flat.dtype, flat.device).view(shape)
+        inbox = self._buffer(f"inbox {tag}", shape[0] * shape[1] * shape[2], flat.dtype, flat.device).view(
+            shape
+        )
 
         def expect(index: int) -> tuple[list[Addends], Pending]:
             chunk = self._addends(
                 spans, *chunks.bounds(me, index), inbox[index % len(inbox)].unbind(), factors
             )
             return chunk, Pending(
-                group.receive(part, peer, GRADIENTS, what)
+                group.receive(part, peer, tag, what)
                 for addends in chunk
                 for peer, part in zip(senders, addends.parts[bool(factors[me]) :], strict=True)
             )
@@ -39,18 +50,23 @@ class PointToPoint(Direct):
         # Receives go first: Gloo announces them on the same connection, where they would wait behind data.
         expected = deque(map(expect, range(len(inbox))))
         departures = Pending(
-            group.send(part, peer, GRADIENTS, what)
+            group.send(part, peer, tag, what)
             for index in range(chunks.count if factors[me] else 0)
             for peer in group.peers()
             for _, _, part in within(spans, *chunks.bounds(peer, index))
         )
-        for index in range(chunks.count):
-            chunk, arrivals = expected.popleft()
-            arrivals.wait()
-            yield chunk
-            if index + len(inbox) < chunks.count:
-                expected.append(expect(index + len(inbox)))
-        departures.wait()
+
+        def arriving() -> Iterator[list[Addends]]:
+            for index in range(chunks.count):
+                chunk, arrivals = expected.popleft()
+                arrivals.wait()
+                yield chunk
+                if index + len(inbox) < chunks.count:
+                    expected.append(expect(index + len(inbox)))
+            departures.wait()
+            self._free.append(tag)
+
+        return arriving()
 
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
         group = self.group

@@ -1,8 +1,8 @@
 """Between CPU ranks of one host: data goes through shared memory, and only signals over torch.distributed.
 
-Each rank has two slots, which it fills in turns. In one exchange, every rank fills a slot, signals all others,
-awaits their signals, and reads their slots. It ends that exchange before it begins the next, so a signal also
-says that the sender is done with the slot that will be filled next.
+Each rank has two slots, which it fills in turns. In one exchange, every rank fills a slot, signals the
+others, awaits their signals, and reads their slots. It ends that exchange before it begins the next, so a
+signal also says that the sender is done with the slot that will be filled next.
 
 Weights can skip the slots: each rank has its own in a segment, and an owner writes the new values into all.
 """
@@ -71,7 +71,7 @@ class SharedMemory(Direct):
         self._unread, self._owed = _Once(), False
 
     def replicate(self, buffers: Sequence[tuple[int, torch.dtype]]) -> list[Replicas] | None:
-        """Collective. Zeroed buffers that all ranks can write to, or None if some rank has no room for them."""
+        """Collective. Zeroed buffers that all ranks can write to, or None if some rank has no room."""
         group = self.group
         *offsets, size = accumulate((_pages(numel * dtype.itemsize) for numel, dtype in buffers), initial=0)
         mapped, problem = segments.share(Control(group), size, group.peers())
@@ -158,6 +158,14 @@ class SharedMemory(Direct):
                 part.copy_(slot)
 
         self._unread = _Once(read)
+
+    def _everyones(self, small: Tensor, what: str) -> Sequence[Tensor]:
+        if small.nbytes > self._slot_bytes:
+            return super()._everyones(small, what)
+        parts = [slot[: small.numel()].view(small.shape) for slot in self._begin(small.dtype)]
+        parts[self.group.rank].copy_(small)
+        self.signal(what).wait()
+        return parts
 
     def close(self) -> None:
         self._expected.clear()  # Receives keep Gloo's connections open.

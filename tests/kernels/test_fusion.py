@@ -1,4 +1,4 @@
-"""The native kernel can add up several gradients, and write the weights to several places, in its one pass."""
+"""The native kernel can add up several gradients, and write the weights to several places, in one pass."""
 
 from copy import deepcopy
 from dataclasses import replace
