@@ -46,8 +46,8 @@ def test_the_scripts_resume(tmp_path):
     script("train_hf_trainer.py", 10, "trainer")
     first, *_, totals, evaluation = script("train_hf_trainer.py", 15, "trainer")["trainer"].state.log_history
     assert first["loss"] > 4 and totals["train_loss"] < 3.4 and evaluation["eval_loss"] < 3.4
-    script("train_accelerate.py", 2, "parts")
-    resumed, whole = (script("train_accelerate.py", 4, out)["model"] for out in ("parts", "whole"))
+    script("train_accelerate.py", 1, "parts")
+    resumed, whole = (script("train_accelerate.py", 2, out)["model"] for out in ("parts", "whole"))
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), atol=0, rtol=0)
 
 

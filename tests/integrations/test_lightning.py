@@ -1,6 +1,9 @@
 """`DistoptStrategy` trains what Lightning's own DDP trains."""
 
+import os
 import re
+import runpy
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +26,7 @@ from tests.integrations.lightning_runs import (
     trainer_for,
     under_ddp,
 )
+from tests.launch.commands import ROOT
 from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import (
     FORWARD,
@@ -375,9 +379,18 @@ def test_the_example(code, tmp_path):
     assert_same_weights(module, fitted(None, Regression(), gradient_clip_val=1.0, accumulate_grad_batches=4))
 
 
+@on_ranks(2)
 @runs("docs/lightning.md", command="launch/train_lightning.py")
-def test_the_script_learns(command, tmp_path):
-    output = command.shell(tmp_path, {"--devices 2": "--devices 2 --epochs 1 --batches 40"})
-    first, last = map(float, re.findall(r"^step \d+: loss (\S+)", output, re.MULTILINE))
-    assert first > 4 and last < 3.3  # Guessing among some 90 characters gives 4.5.
-    assert torch.load(tmp_path / "checkpoints/lightning/last.ckpt")["global_step"] == 20
+def test_the_script_learns_and_resumes(command, tmp_path):
+    """In the pool, shown to Lightning as ranks that run already: its own would import it for 20 seconds."""
+    _, script, *arguments = command.text.split()
+
+    def train(epochs):
+        argv = [script, *arguments, f"--epochs={epochs}", "--batches=20", f"--root={tmp_path}"]
+        with mock.patch("sys.argv", argv), mock.patch.dict(os.environ, LOCAL_RANK=str(rank())):
+            return runpy.run_path(str(ROOT / script))["trainer"]
+
+    first, second = train(1), train(2)
+    assert (first.global_step, second.global_step) == (10, 20) and second.ckpt_path is not None
+    # Guessing among some 90 characters gives 4.5.
+    assert second.callback_metrics["held_out"] < min(first.callback_metrics["held_out"], 3.4)

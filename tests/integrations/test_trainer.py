@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from transformers import LlamaForCausalLM, TrainerCallback, TrainingArguments
 
 import distopt
@@ -170,11 +171,23 @@ def test_each_node_can_save_the_whole_state(tmp_path):
     torch.testing.assert_close(states[1], states[0])
 
 
+class Bigrams(nn.Module):
+    """Far quicker to trace than a transformer."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.logits = nn.Sequential(nn.Embedding(23, 16), nn.Linear(16, 23))
+
+    def forward(self, input_ids, labels):
+        return {"loss": nn.functional.cross_entropy(self.logits(input_ids[:, :-1]).mT, labels[:, 1:])}
+
+
 @on_ranks(2)
 @in_launch
 def test_compiled_and_evaluated_first(tmp_path):
-    expected = stock_run(weight_decay=0)
-    ours = trainer(tmp_path, FORWARD, torch_compile_backend="eager", weight_decay=0)
+    expected = train(trainer(tmp_path, STOCK, Bigrams()))
+    ours = trainer(tmp_path, FORWARD, Bigrams(), torch_compile_backend="eager")
     assert ours.evaluate()["eval_loss"] > 0
     train(ours).assert_close(expected, 2e-6)
     assert ours.model_wrapped._orig_mod is ours.model
@@ -200,7 +213,7 @@ def test_training_again_with_the_same_trainer_and_with_another(tmp_path):
 @on_ranks(2)
 @in_launch
 def test_model_init_and_optimizers_of_ones_own(tmp_path):
-    expected = stock_run(weight_decay=0)
+    expected = train(trainer(tmp_path, STOCK, weight_decay=0))
     ours = trainer(tmp_path, FORWARD, init={"model_init": lambda: tiny_model()}, weight_decay=0)
     for _ in range(2):
         train(ours).assert_close(expected, 2e-6)
