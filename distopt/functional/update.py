@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import MutableMapping
-from contextlib import suppress
 from operator import attrgetter, is_
 from typing import Any
 
@@ -81,7 +80,7 @@ class Update:
         found_inf: Scalar | None = None,
     ) -> None:
         """Step the parameters whose gradient is not None. If a tensor is unfit, none is stepped."""
-        if type(None) in map(type, grads):
+        if type(None) in list(map(type, grads)):
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
             grads = [grad for grad in grads if grad is not None]
         if not params:
@@ -108,10 +107,12 @@ class Update:
             [entry["step"] for entry in entries],
         )
         if _seem_alike(grads):
-            with suppress(ArgumentError):  # Sorting will either get round it, or name the culprit.
+            try:  # The compiler of torch 2.9 cannot trace contextlib.suppress.
                 return self._kernel(whole).step(
                     self.options, self.trust, whole, _scaling(scalars, params[0].device)
                 )
+            except ArgumentError:
+                pass  # Sorting will either get round it, or name the culprit.
         batches, scatters = self._sort(whole)
         for batch in batches:
             check(self.options, batch, Scaling())

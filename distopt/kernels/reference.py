@@ -53,7 +53,8 @@ def _slots(options: Options, batch: Batch, scaling: Scaling) -> Iterator[_Slot]:
 
 
 def _scalars(options: Options, device: torch.device) -> dict[str, Tensor]:
-    return {k: scalar(v, device) for k, v in vars(options).items() if not isinstance(v, bool)}
+    values = {name: getattr(options, name) for name in type(options).__dataclass_fields__}
+    return {k: scalar(v, device) for k, v in values.items() if not isinstance(v, bool)}
 
 
 class ReferenceKernel(AtenKernel):

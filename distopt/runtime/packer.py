@@ -89,6 +89,7 @@ class Packer:
             if (
                 grad is not None
                 and not grad.is_sparse
+                and grad.data_ptr()  # The gradient of `sgn` is zeros without memory.
                 and grad.dtype == dtype
                 and grad.stride() == form.strides
             ):

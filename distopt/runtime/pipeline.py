@@ -298,6 +298,9 @@ class Pipeline:
         finally:
             site.close()
             self.pending.release_all()
+            for bucket in self.buckets if site.failure is not None else ():
+                if bucket.weights is not None:
+                    bucket.weights.withdraw()  # A slow owner may not have heard of the failure yet.
             assert self.feed is not None
             self.feed.close()
             self.window.gradients.release()

@@ -50,8 +50,10 @@ class Round:
         self._grads: list[Any] = [None] * len(window.params)
         self._had = np.zeros(len(window.params), bool)
         self._used = np.zeros(len(window.params), bool)
-        self._awaited: list[bool] = opening.live.tolist()
-        self._missing = [int(opening.live[bucket.indices].sum()) for bucket in window.buckets]
+        # A weight that an earlier micro-batch will move must stay until backward is done with it.
+        awaited = opening.live | window.used if self.updates else opening.live
+        self._awaited: list[bool] = awaited.tolist()
+        self._missing = [int(awaited[bucket.indices].sum()) for bucket in window.buckets]
         self._arrival = np.zeros(len(window.buckets), np.int32)
         self._arrivals = self._next = 0
         self._launched = [False] * len(window.buckets)
@@ -210,9 +212,12 @@ class Round:
 
     # On the lane.
 
-    def _flags(self) -> np.ndarray:
+    def _await_backward(self) -> None:
         while not self._posted.wait(0.1):
             self.site.require_working()
+
+    def _flags(self) -> np.ndarray:
+        self._await_backward()
         assert self._trailer is not None
         with self._trailer_lock:
             return self._trailer()
@@ -248,6 +253,9 @@ class Round:
             bucket.dormant = False
         if terms.averaged:
             grads[:] = [grad and grad() for grad in grads]
+        if self.updates and self._known_use(bucket) is None:
+            # Its owners may overwrite a weight that is frozen only here, and that backward still needs.
+            self._await_backward()
         updated = False
         if live and any(terms.masses):
             updated = self._reduce(bucket, grads, terms)
@@ -256,6 +264,9 @@ class Round:
             self._unchanged.extend(zip(bucket.members, grads, strict=True))
         grads.clear()
         if self.updates and self.opening.weight:
+            writes = bucket.weights and bucket.weights.others and self.window.used[bucket.indices].any()
+            if writes and not (live and any(terms.masses)):
+                self._flags()  # No reduction has shown that the other ranks are done with these weights.
             self._update(bucket, terms.weight, updated)
 
     def _reduce(self, bucket: Bucket, grads: list[Any], terms: Terms) -> bool:

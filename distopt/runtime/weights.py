@@ -35,24 +35,31 @@ class FlatWeights:
         shared: Replicas | None,
     ) -> None:
         self.params, self.names = params, names
-        self.flat, self.others = shared or (
-            torch.zeros(plan.size, dtype=getattr(torch, plan.dtype), device=params[0].device),
-            [],
-        )
-        """`others` are the other ranks' buffers, if this rank writes its part into them itself."""
-        self.homes = [
-            form.view(with_own_storage(self.flat, slot.start, slot.stop))
-            for slot, form in zip(plan.slots, forms, strict=True)
-        ]
+        dtype, device = getattr(torch, plan.dtype), params[0].device
+        self.flat = shared.own if shared else torch.zeros(plan.size, dtype=dtype, device=device)
+        self.others = shared.others if shared else []
+        """The other ranks' buffers, if this rank writes its part into them itself."""
+        self._places = list(zip(plan.slots, forms, strict=True))
+        self.homes = self._views()
         self.addresses = [home.data_ptr() for home in self.homes]
         for param, home in zip(params, self.homes, strict=True):
             param.data = home.copy_(param.data)
+
+    def _views(self) -> list[Tensor]:
+        return [form.view(with_own_storage(self.flat, slot.start, slot.stop)) for slot, form in self._places]
+
+    def withdraw(self) -> None:
+        """Move the parameters to where no other rank can write."""
+        for param in self.params if self.others else ():
+            param.data = param.data.clone()
 
     def strayed(self) -> bool:
         """Whether a parameter was given other memory, as `p.data = ...` does."""
         return list(map(Tensor.data_ptr, self.params)) != self.addresses
 
     def reclaim(self) -> None:
+        # `share_memory_()` moves a storage itself, and with it the old view.
+        self.homes = self._views()
         for param, home, name in zip(self.params, self.homes, self.names, strict=True):
             was, now = ((tuple(t.shape), t.dtype, t.device) for t in (home, param))
             if was != now:

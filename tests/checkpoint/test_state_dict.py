@@ -316,6 +316,7 @@ def test_set_state_dict_takes_a_full_state_dict(optimizer):
     pair.train(2)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it looks up every key of a live entry, as documented")
 @on_ranks(2)
 def test_torchs_flat_keys(tmp_path):
     pair, other = Pair(SHARDED, "adamw"), Pair(SMALL_BUCKETS | STAGE_2, "adamw", model=build(seed=1))

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import distopt
 from distopt.runtime.bucket import Bucket
 from distopt.runtime.updater import FlatUpdater
+from distopt.transport import segments
 from tests.ranks import on_ranks, rank, run, world
 from tests.runtime.oracle import MODES, Pair, everyones, loss_of
 
@@ -164,7 +165,8 @@ def test_closing_frees_state_thread_and_sockets(mode, how):
     def resources():
         gc.collect()
         everyones(0)
-        return threading.active_count(), len(os.listdir("/dev/fd"))
+        # The model's weights stay in their segment, which has a descriptor.
+        return threading.active_count(), len(os.listdir("/dev/fd")) - len(segments._own)
 
     Pair(MODES[mode]).train(1)
     before = resources()

@@ -226,3 +226,46 @@ def test_without_a_thread_a_late_header_does_not_block_backward():
     pair.optimizer._pipeline.site.lane.threaded = False
     # Rank 1's first gradient comes after the model's collective, which rank 0 has yet to reach.
     pair.step(lambda model, other: loss_of(model, other, extra=other == 0))
+
+
+def dawdle(module):
+    """Holds backward up before it reads the module's weight, so that an early update would get there first."""
+    module.register_forward_hook(lambda _, __, out: out.register_hook(lambda _: time.sleep(0.1)) and None)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("transport", ["shared_memory", "p2p"])
+def test_a_layer_that_is_frozen_in_the_last_micro_batch_stays_until_backward_has_passed_it(transport):
+    pair = Pair(OVERLAP | TINY | MODES["stage2"] | {"accumulate": {"steps": 2}, "transport": transport})
+    dawdle(pair.module.second)
+    for part in range(2):
+        for model in (pair.module, pair.reference):
+            model.second.requires_grad_(part == 0)
+        loss_of(pair.model, part, rank()).backward()
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+        for other in range(2):
+            loss_of(pair.reference, part, other).div(4).backward()
+    pair.plain.step()
+    pair.check()
+
+
+@on_ranks(2)
+def test_and_so_does_one_that_is_frozen_on_one_rank():
+    pair = Pair(OVERLAP | TINY)
+    if rank() == 1:
+        dawdle(pair.module.second.requires_grad_(False))
+    loss_of(pair.model, rank()).backward()
+    pair.optimizer.step()
+    for other in range(2):
+        pair.reference.second.requires_grad_(other == 0)
+        loss_of(pair.reference, other).div(2).backward()
+    pair.plain.step()
+    pair.check()
+
+
+@on_ranks(2)
+@transports
+def test_a_gradient_of_zeros_that_has_no_memory(transport):
+    pair = Pair(OVERLAP | {"transport": transport})
+    pair.step(lambda model, other: model.second.weight.sgn().sum() + model.head.weight.sum() * other)

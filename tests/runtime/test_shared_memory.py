@@ -209,3 +209,39 @@ def test_groups_that_are_hosts_share_memory_within():
         pair = Pair({"sharded": {"stage": 2, "group_size": 2}}, model=build(Wide))
     assert "transport: shared_memory" in str(pair.optimizer.plan)
     pair.train(2)
+
+
+@on_ranks(2)
+def test_what_a_forked_child_writes_is_its_own():
+    pair = Pair(OVERLAP)
+    pair.train(1)
+    gc.collect()
+    if (child := os.fork()) == 0:
+        for param in pair.module.parameters():
+            param.data.zero_()
+        os._exit(int(any(param.any() for param in pair.module.parameters())))
+    assert os.waitpid(child, 0)[1] == 0
+    pair.train(1, start=1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", ["plain", "overlap"])
+def test_training_goes_on_after_torch_has_moved_the_weights_to_its_own_shared_memory(mode):
+    pair = Pair(MODES[mode])
+    pair.train(1)
+    pair.module.share_memory()
+    pair.train(2, start=1)
+
+
+@on_ranks(2)
+def test_a_late_owner_cannot_reach_the_model_of_a_rank_that_gave_up():
+    pair = Pair(MODES["stage2"] | {"timeout_s": 3600})
+    others = [other for bucket in pair.optimizer._pipeline.buckets for other in bucket.weights.others]
+    pair.optimizer._pipeline.site.fail(TimeoutError())
+    pair.optimizer.close()
+    everyones(0)
+    for other in others:
+        other.fill_(3)
+    everyones(0)
+    assert others
+    pair.check()
