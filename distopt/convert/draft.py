@@ -73,7 +73,7 @@ class Draft:
         """A setting's value. One that is left empty has its default."""
         parent = key.rpartition(".")[0]
         if parent:
-            self.get(parent, as_mapping, {})
+            self.get(parent, as_mapping, dict[str, Any]())
         node = self.node(key)
         if node is None or node.value is None:
             return default
