@@ -7,7 +7,7 @@ from typing import Any
 from distopt import StrategyError
 from distopt.cli.schema import schema_text
 from distopt.meta import Chain
-from distopt.strategy import Place, Strategy, resolve, schema
+from distopt.strategy import Strategy, resolve_world, schema
 from distopt.strategy.problems import BOUNDS
 
 PAGE = Path(__file__).with_name("strategy.md")
@@ -100,7 +100,7 @@ def combine(first: dict[str, Any], second: dict[str, Any]) -> str:
     merged = {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
     strategy = Strategy({**first, "ranks": {0: second}} if by_rank else merged)
     try:
-        Chain(resolve(strategy, [Place(rank, rank, 0) for rank in range(2)], 2))
+        Chain(resolve_world(strategy, 2))
     except StrategyError:
         return "**no**"
     return "by rank" if by_rank else "yes"

@@ -6,6 +6,7 @@ import gc
 import inspect
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -44,6 +45,7 @@ def _serve(index, size, store, pipe):
     packer.LOOSE_NUMEL = 200
     shared.BUCKET_BYTES, p2p.CHUNK_BYTES = 1, 1024
     gc.freeze()
+    modules = len(sys.modules)
     while True:
         try:
             task = pipe.recv_bytes()
@@ -55,6 +57,9 @@ def _serve(index, size, store, pipe):
             reply = ("failed", traceback.format_exc())
         pipe.send_bytes(cloudpickle.dumps(reply))
         gc.collect()
+        if len(sys.modules) > modules + 200:  # Or every later collection would go through a whole framework.
+            modules = len(sys.modules)
+            gc.freeze()
 
 
 class Pool:

@@ -8,9 +8,9 @@ from distopt.kernels.builders import (
     NativeBuilder,
     ReferenceBuilder,
     ScriptBuilder,
-    available,
-    select,
 )
+from distopt.kernels.builders import available as available
+from distopt.kernels.builders import select as select
 
 __all__ = [
     "ForeachBuilder",
@@ -20,6 +20,4 @@ __all__ = [
     "NativeBuilder",
     "ReferenceBuilder",
     "ScriptBuilder",
-    "available",
-    "select",
 ]

@@ -57,8 +57,7 @@ class Plan:
             to_owners, from_owner = bucket.size - owned, owned * (size - 1)
             # Gloo's own reduce-scatter is an all-reduce.
             scatter = bucket.scatter and self._setting.transport != "collective (gloo)"
-            uneven = "collective" in self._setting.transport and not isinstance(bucket.cuts, range)
-            if uneven and few_owners(bucket.cuts) is None:
+            if self._all_reduces(bucket):
                 widths = ITEM_BYTES[bucket.wire_dtype] + ITEM_BYTES[bucket.dtype]
                 totals += 2 * bucket.size * (size - 1) // size * widths  # Two all-reduces.
                 continue
@@ -66,6 +65,10 @@ class Plan:
             if bucket.sharded:
                 totals += from_owner * ITEM_BYTES[bucket.dtype]
         return tuple(totals.tolist())
+
+    def _all_reduces(self, bucket: BucketPlan) -> bool:
+        uneven = not self._setting.direct and not isinstance(bucket.cuts, range)
+        return uneven and few_owners(bucket.cuts) is None
 
     @cached_property
     def _sent_across(self) -> np.ndarray:
@@ -116,8 +119,9 @@ class Plan:
         numel = sum(spec.numel for spec in self._specs)
         taken = self._policy.consumers or ["precision.loss_scale, for fp16 parameters"]
         consumed = any(bucket.consumed for bucket in self._buckets)
+        buckets = f"{len(self._buckets)} bucket{'s' * (len(self._buckets) != 1)}"
         return [
-            f"{len(self._specs)} tensors with {numel:,} elements in {len(self._buckets)} buckets of about "
+            f"{len(self._specs)} tensors with {numel:,} elements in {buckets} of about "
             f"{show_bytes(self._setting.bucket_bytes)}; transport: {self._setting.transport}",
             f".grad is consumed by {', '.join(taken)}"
             if consumed
@@ -129,7 +133,8 @@ class Plan:
         owned = sum(map(self._owned, sharded), np.zeros(self._policy.size))
         rows = [("rank", "owns", "state", "sends per update")]
         for index, rank in enumerate(self._ranks[:_LISTED]):
-            part = f"{owned[index] / (owned[: self._policy.owners].sum() or 1):.1%}" if sharded else "a copy"
+            fraction = owned[index] / (owned[: self._policy.owners].sum() or 1)
+            part = f"{fraction:.{3 if 0 < fraction < 0.01 else 1}%}" if sharded else "a copy"
             rows.append(
                 (str(rank), part, show_bytes(self.state_bytes[index]), show_bytes(self.sent_bytes[index]))
             )
@@ -150,6 +155,9 @@ class Plan:
             text += f" Every rank receives the whole gradient and then the weights, which costs {cost};"
             cause = "a rank that keeps the whole state" if self._policy.mirrors else "stage 1 alone"
             text += f" {cause} needs that."
+        if any(map(self._all_reduces, self._travelling())):
+            text += " Unequal parts among so many owners take an all-reduce each way;"
+            text += " equal shares or `sharded.group_size` avoid that."
         if self._policy.groups > 1:
             across = self._sent_across.sum() / sum(self.sent_bytes)
             text += (

@@ -10,6 +10,7 @@ from torch import Tensor
 from distopt.kernels.interface import Kernel
 from distopt.plan import BucketPlan, ParamSpec
 from distopt.runtime.dense import DenseReducer
+from distopt.runtime.flat import FlatUpdater
 from distopt.runtime.foreign import ForeignUpdater
 from distopt.runtime.hyper import Order
 from distopt.runtime.memory import Form
@@ -17,7 +18,7 @@ from distopt.runtime.phases import phase
 from distopt.runtime.reducer import Reducer, Terms
 from distopt.runtime.site import Site
 from distopt.runtime.sparse import RowGather, RowReducer, RowUpdater
-from distopt.runtime.updater import FlatUpdater, Updater
+from distopt.runtime.updater import Updater
 from distopt.runtime.weights import FlatWeights
 from distopt.transport import Pending, Replicas, SharedMemory
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from distopt.errors import DistoptError
 from distopt.kernels.interface import Batch, is_zero
 from distopt.plan import BucketPlan
+from distopt.runtime.flat import FlatUpdater
 from distopt.runtime.hyper import Order
 from distopt.runtime.reducer import Reducer, Terms
-from distopt.runtime.updater import FlatUpdater
 from distopt.transport import Pending, Transport
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distopt.errors import CheckpointError, DistoptError
 from distopt.runtime.bucket import Bucket
+from distopt.runtime.flat import FlatUpdater
 from distopt.runtime.header import Op
 from distopt.runtime.hyper import Hyper
 from distopt.runtime.imports import SAME_BUILD, Entry, fit
@@ -16,7 +17,7 @@ from distopt.runtime.memory import Form
 from distopt.runtime.pipeline import Pipeline
 from distopt.runtime.shard import MASTER, SHARD
 from distopt.runtime.update import Outcome
-from distopt.runtime.updater import FlatUpdater, Updater
+from distopt.runtime.updater import Updater
 
 PROGRESS = "distopt"
 """The key of a state dict that holds the update count and the stages' own state."""

@@ -24,8 +24,7 @@ from distopt.runtime.optimizer import DistributedOptimizer, is_retired
 from distopt.runtime.pipeline import Pipeline
 from distopt.runtime.site import Site
 from distopt.runtime.startup import Machine, Team, together
-from distopt.strategy import Place, Strategy, resolve
-from distopt.strategy.resolution import Resolution
+from distopt.strategy import Place, Resolution, Strategy, resolve
 from distopt.strategy.schema import Settings
 from distopt.transport import Control, Group
 

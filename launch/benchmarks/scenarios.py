@@ -62,6 +62,10 @@ def _ours(*names: str, rule: Rule = ADAMW_RULE) -> dict[str, Contender]:
 
 _ALL = {"floor": FLOOR, **PEERS}
 _DUEL = {"floor": FLOOR, ORACLE: DDP, **_ours("overlap")}
+_BUCKET_SIZES = {
+    f"{size}mb": ADAMW_RULE.under(f"{size} MiB", _STRATEGIES["overlap"][1] | {"bucket_mb": size})
+    for size in (2, 4, 8, 16, 32)
+}
 
 SCENARIOS = {
     "one-host": Scenario(gpt(64), _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p")),
@@ -95,6 +99,7 @@ SCENARIOS = {
     "large-gpt": Scenario(workloads.LARGE_GPT, _DUEL, rounds=3, steps=1, needs_gib=19),
     "256-tokens": Scenario(gpt(256), _DUEL, rounds=5, steps=1),
     "1024-tokens": Scenario(gpt(1024), _DUEL, rounds=3, steps=1),
+    "buckets": Scenario(gpt(64), {"floor": FLOOR, ORACLE: DDP} | _BUCKET_SIZES),
     "traffic": Scenario(
         gpt(64),
         PEERS | _ours("plain-p2p", "stage1-p2p", "stage2-p2p", "overlap-p2p"),

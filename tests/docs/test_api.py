@@ -47,7 +47,7 @@ def test_the_names():
     exported = set(distopt.__all__) - {"functional", "optim"}
     for module in ("functional", "optim", *(f"integrations.{name}" for name in INTEGRATIONS)):
         exported |= {f"{module}.{name}" for name in import_module(f"distopt.{module}").__all__}
-    exported |= {f"kernels.{name}" for name in import_module("distopt.kernels").__all__ if "Builder" in name}
+    exported |= {f"kernels.{name}" for name in import_module("distopt.kernels").__all__}
     assert listed == exported
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import distopt
 from distopt.runtime.bucket import Bucket
-from distopt.runtime.updater import FlatUpdater
+from distopt.runtime.flat import FlatUpdater
 from distopt.transport import segments
 from tests.ranks import on_ranks, rank, run, world
 from tests.runtime.oracle import MODES, Pair, everyones, loss_of

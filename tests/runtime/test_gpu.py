@@ -15,7 +15,7 @@ import distopt
 from distopt._compat.distributed import new_named_group
 from distopt.plan import Policy, ownership
 from distopt.runtime import site
-from distopt.runtime.updater import FlatUpdater
+from distopt.runtime.flat import FlatUpdater
 from distopt.transport import Group, connect
 from distopt.transport.collective import Collective
 from tests.ranks import on_ranks, rank

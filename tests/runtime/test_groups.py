@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import distopt
 from distopt.cli.explain import chain_for
-from distopt.runtime.updater import FlatUpdater
+from distopt.runtime.flat import FlatUpdater
 from distopt.transport import Group
 from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import (

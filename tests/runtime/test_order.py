@@ -229,7 +229,7 @@ def test_without_a_thread_a_late_header_does_not_block_backward():
 
 
 def dawdle(module):
-    """Holds backward up before it reads the module's weight, so that an early update would get there first."""
+    """Holds backward up before it reads the module's weight, so that an early update gets there first."""
     module.register_forward_hook(lambda _, __, out: out.register_hook(lambda _: time.sleep(0.1)) and None)
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import distopt
 from distopt.plan import ownership
-from distopt.runtime.updater import FlatUpdater
+from distopt.runtime.flat import FlatUpdater
 from distopt.transport import Control, Group, group, tree
 from distopt.transport.collective import Collective
 from launch.benchmarks import scaling
