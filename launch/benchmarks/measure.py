@@ -3,6 +3,7 @@
 import re
 import statistics
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import memory
 import network
@@ -116,9 +117,13 @@ def traffic(scenario: Scenario) -> Outcome:
     for name, contender in scenario.contenders.items():
         run = Run(contender, scenario.workload)
         run.train(race.WARM_UP_STEPS)
-        before = _bytes_sent()
-        run.train(scenario.steps)
-        outcome.results[name] = run.result([(_bytes_sent() - before) / scenario.steps / scenario.ranks])
+        counts = [_bytes_sent()]
+        for _ in range(scenario.steps):
+            run.train(1)
+            counts.append(_bytes_sent())
+        # The least, since TCP sends a segment again when its receiver is slow to get a core.
+        least = min(after - before for before, after in pairwise(counts))
+        outcome.results[name] = run.result([least / scenario.ranks])
     return outcome
 
 

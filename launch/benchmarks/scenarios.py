@@ -104,6 +104,6 @@ SCENARIOS = {
         gpt(64),
         PEERS | _ours("plain-p2p", "stage1-p2p", "stage2-p2p", "overlap-p2p"),
         measure="traffic",
-        steps=1,
+        steps=2,
     ),
 }

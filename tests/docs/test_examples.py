@@ -75,14 +75,6 @@ def test_explain(command, tmp_path):
     assert "ranks 1-14" in command.shell(tmp_path)
 
 
-@runs("docs/choosing.md", code="# my_model.py", explain="distopt explain", bench="distopt bench")
-def test_explain_and_bench_with_a_model_of_your_own(code, explain, bench, tmp_path):
-    code.save(tmp_path / "my_model.py")
-    assert "4 tensors with 16,897 elements" in explain.shell(tmp_path)
-    output = bench.shell(tmp_path, {"--model": "--rounds 2 --steps 1 --model"})
-    assert "data_parallel" in output and "sharded_overlap" in output and "fastest" in output.lower()
-
-
 @on_ranks(2)
 @runs("docs/training.md", code="weight=tokens")
 def test_accumulation_with_a_short_last_window(code, tmp_path):

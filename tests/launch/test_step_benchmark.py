@@ -70,7 +70,7 @@ def test_the_floor_can_borrow_weights_without_disturbing_them():
 @pytest.mark.skipif(bool(NO_NAMESPACES), reason=str(NO_NAMESPACES))
 def test_stage_1_sends_half_as_much_again_as_ddp():
     def table():
-        scenario = quick("traffic", "--only=stage1-p2p")
+        scenario = replace(quick("traffic", "--only=stage1-p2p"), steps=8)
         return load("report").table(scenario, load("measure").traffic(scenario))
 
     pool = ranks.Pool(2)  # Its ranks leave the machine's network, so no other test may have them.

@@ -32,7 +32,9 @@ STEPS = range(6)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
 def test_equals_torch_on_every_kernel(name, options, dtype):
     options = {"lr": 0.1, **options}
-    wanted = train(getattr(torch.optim, name)(make_params(dtype), **options), STEPS)
+    # The oracle of torch 2.9 takes no betas with a dimension.
+    plain = options | ({"betas": tuple(map(float, options["betas"]))} if "betas" in options else {})
+    wanted = train(getattr(torch.optim, name)(make_params(dtype), **plain), STEPS)
     for kernel in KERNELS:
         torch.testing.assert_close(
             train(getattr(optim, name)(make_params(dtype), **options, kernel=kernel), STEPS), wanted
