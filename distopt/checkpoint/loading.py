@@ -67,7 +67,7 @@ def load(path: Location, model: nn.Module, optimizer: DistributedOptimizer) -> L
     ranks.run(verify)
     with torch.no_grad():
         restorer, _ = ranks.run(lambda: _Restorer(Reader(base, manifest.files), manifest, model, pipeline))
-        optimizer._whole = None
+        optimizer._view.whole = None
         # If the files fail now, the optimizer is of no use, and must say so.
         with site.all_or_nothing():
             ranks.run(restorer.overwrite)

@@ -1,11 +1,11 @@
-"""The parts of `DistoptStrategy` that stand alone: its refusals, and two of Lightning's habits made safe."""
+"""The parts of `DistoptStrategy` that stand alone: its refusals, and a safe place for Slurm's requeue."""
 
 import signal
 from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.core.optimizer import LightningOptimizer, _MockOptimizer
+from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.signal_connector import _HandlersCompose
@@ -57,17 +57,6 @@ def require_fit(trainer: Trainer, chain: Chain) -> None:
             "it has to start each backward, and so needs a single optimizer and Lightning's own "
             "backward(). Remove it, and let Trainer(precision='16-mixed') scale the loss.",
         )
-
-
-class WritingThrough(LightningOptimizer):
-    """Lightning's proxy runs the optimizer's methods on itself, and would keep what they note, for good."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        optimizer = vars(self).get("_optimizer")
-        if optimizer is not None and name.startswith("_") and name in vars(optimizer):
-            setattr(optimizer, name, value)
-        else:
-            super().__setattr__(name, value)
 
 
 class Requeue:

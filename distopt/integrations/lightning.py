@@ -61,16 +61,6 @@ class DistoptStrategy(DDPStrategy):
     def _loss_scaled(self) -> bool:
         return bool(self._live) and _shared.chain_of(self._live[0]).policy.loss_scaled
 
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        return self._optimizers
-
-    @optimizers.setter
-    def optimizers(self, optimizers: list[Optimizer]) -> None:
-        self._optimizers = optimizers
-        proxy = _lightning.WritingThrough._to_lightning_optimizer
-        self._lightning_optimizers = [proxy(optimizer, self) for optimizer in optimizers]
-
     def configure_ddp(self) -> None:
         """The module stays plain: DDP's buckets would hold the whole gradient, whatever the strategy."""
 

@@ -19,6 +19,7 @@ from distopt.runtime.foreign import REPLACED
 from distopt.runtime.growth import add_group
 from distopt.runtime.pipeline import Pipeline
 from distopt.runtime.update import LastStep
+from distopt.runtime.view import StateView
 
 
 def _retire(optimizer: Optimizer) -> None:
@@ -49,19 +50,13 @@ def _number(name: str, value: Any, finite: bool = True) -> float:
     return number
 
 
-def _same_items(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return first.keys() == second.keys() and all(first[key] is second[key] for key in first)
-
-
 class DistributedOptimizer(Optimizer):
     """What `distopt.wrap` returns. Call the methods marked collective on every rank, in the same order."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__([{"params": []}], {})
         self._pipeline = pipeline
-        self._shown: tuple[Any, dict[Tensor, Any]] = (None, {})
-        self._handed_out: dict[Tensor, Any] | None = None
-        self._whole: dict[Tensor, Any] | None = None
+        self._view = StateView(pipeline)
         first, *others = originals = pipeline.inventory.optimizers
         common = {
             key: value for key, value in first.defaults.items() if all(key in o.defaults for o in others)
@@ -97,15 +92,7 @@ class DistributedOptimizer(Optimizer):
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
         """This rank's state, by parameter. Its tensors are live, and can be edited in place."""
-        pipeline = self._pipeline
-        pipeline.synchronize()
-        revisions = [bucket.updater.revision for bucket in pipeline.buckets if bucket.updater]
-        stamp = (revisions, pipeline.outcome if pipeline.twins else None)
-        if stamp != self._shown[0]:
-            self._shown, self._handed_out = (stamp, state.entries(pipeline)), None
-        if self._handed_out is None:
-            self._handed_out = {param: dict(entry) for param, entry in self._shown[1].items()}
-        return self._shown[1]
+        return self._view.live()
 
     @state.setter
     def state(self, value: Any) -> None:
@@ -113,20 +100,6 @@ class DistributedOptimizer(Optimizer):
             raise DistoptError(
                 "The state lives in flat buffers, and cannot be replaced. Use load_state_dict()."
             )
-
-    def _require_state_intact(self) -> None:
-        """An assignment or a `del` in what `state` gave would change nothing, so say so."""
-        shown, given = self._shown[1], self._handed_out
-        if given is None or (
-            len(shown) == len(given)
-            and all(param in shown and _same_items(shown[param], entry) for param, entry in given.items())
-        ):
-            return
-        self._shown, self._handed_out = (None, {}), None
-        raise DistoptError(
-            "An entry of optimizer.state was replaced or removed, which does not reach the flat buffers that "
-            "hold the state. Edit its tensors in place, as with zero_(), or use load_state_dict()."
-        )
 
     def backward(self, loss: Tensor, weight: float | Tensor = 1) -> None:
         """Backward of a `loss` that is a mean over `weight` items. The update uses the mean over all items.
@@ -155,8 +128,7 @@ class DistributedOptimizer(Optimizer):
         self._step(flush=True)
 
     def _step(self, flush: bool) -> None:
-        self._require_state_intact()
-        self._handed_out = None
+        self._view.take_back()
         for optimizer in (self, *self._pipeline.inventory.optimizers):
             compat.note_step(optimizer)
         try:
@@ -164,7 +136,7 @@ class DistributedOptimizer(Optimizer):
                 self._pipeline.step(flush)
         finally:
             if self._pipeline.outcome.weight:
-                self._whole = None
+                self._view.whole = None
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -192,7 +164,7 @@ class DistributedOptimizer(Optimizer):
         """Collective, between updates. If a list was wrapped, `optimizer` says which takes the group."""
         if hasattr(self, "_pipeline"):
             add_group(self._pipeline, param_group, optimizer)
-            self._whole = None
+            self._view.whole = None
 
     @torch.no_grad()
     def consolidate_state_dict(self, to: int = 0) -> None:
@@ -200,20 +172,20 @@ class DistributedOptimizer(Optimizer):
         ranks = self._pipeline.site.control.group.ranks
         if to not in ranks:
             raise DistoptError(f"Rank {to} does not take part in this optimizer. Pass one of {ranks}.")
-        self._whole = state.consolidate(self._pipeline, ranks.index(to))
+        self._view.whole = state.consolidate(self._pipeline, ranks.index(to))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state; never communicates. If that is a shard, a plain optimizer refuses to load it."""
         self._pipeline.settle()
         state.require_closed_window(self._pipeline, "saving the state")
-        self._require_state_intact()
+        self._view.require_intact()
         return super().state_dict()
 
     def _export(self, packed: dict[str, Any]) -> dict[str, Any]:
         pipeline, groups = self._pipeline, packed["param_groups"]
         partial = any(bucket.updater and bucket.updater.partial for bucket in pipeline.buckets)
-        portable = called_by_dcp() or (partial and self._whole is None)
-        entries = exports.portable(pipeline) if portable else self._whole or self.state
+        portable = called_by_dcp() or (partial and self._view.whole is None)
+        entries = exports.portable(pipeline) if portable else self._view.whole or self.state
         exported = {}
         for group, keys, rule in zip(self.param_groups, groups, pipeline.inventory.rules, strict=True):
             for param, key in zip(group["params"], keys["params"], strict=True):
@@ -233,13 +205,13 @@ class DistributedOptimizer(Optimizer):
         for hook in before:
             state_dict = hook(self, dict(state_dict)) or state_dict
         state.load(self._pipeline, state_dict)
-        self._whole = None
+        self._view.whole = None
         for hook in after:
             hook(self)
 
     def close(self) -> None:
         """Finish pending work, remove the hooks, and free buffers and state. The model stays usable."""
-        self._shown, self._handed_out, self._whole = (None, {}), None, None
+        self._view.forget()
         self._close()
 
     def __getstate__(self) -> NoReturn:

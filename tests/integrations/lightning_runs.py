@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import logging
 import warnings
 
@@ -30,10 +29,6 @@ SCHEDULERS = {
         "monitor": "held_out",
     },
 }
-
-# A worker collects garbage after each test, which would take longer than the test with Lightning to scan.
-gc.collect()
-gc.freeze()
 
 
 class Started(LightningEnvironment):
