@@ -24,7 +24,7 @@ class Scenario:
     measure: Literal["time", "memory", "traffic"] = "time"
     two_hosts: bool = False
     ranks: int = 2
-    rounds: int = 6
+    rounds: int = 15
     steps: int = 2
     needs_gib: int = 0
 
@@ -73,7 +73,7 @@ SCENARIOS = {
         gpt(192),
         {"floor": FLOOR} | contenders.PEERS_ON_A_LINK | _ours("overlap", "forward"),
         two_hosts=True,
-        rounds=4,
+        rounds=10,
     ),
     "memory": Scenario(
         gpt(64),
@@ -91,14 +91,16 @@ SCENARIOS = {
         {"floor": FLOOR, ORACLE: contenders.DDP_LARS, "ddp-sgd": contenders.DDP_SGD}
         | _ours("stage2", "overlap", rule=LARS_RULE),
         LARS_RULE,
+        rounds=40,
     ),
     "tiny-tensors": Scenario(
         workloads.TINY_TENSORS,
         {"floor": FLOOR, ORACLE: DDP, "ddp-copying": contenders.DDP_COPYING} | _ours("plain", "overlap"),
+        rounds=40,
     ),
-    "large-gpt": Scenario(workloads.LARGE_GPT, _DUEL, rounds=3, steps=1, needs_gib=19),
-    "256-tokens": Scenario(gpt(256), _DUEL, rounds=5, steps=1),
-    "1024-tokens": Scenario(gpt(1024), _DUEL, rounds=3, steps=1),
+    "large-gpt": Scenario(workloads.LARGE_GPT, _DUEL, rounds=4, steps=1, needs_gib=19),
+    "256-tokens": Scenario(gpt(256), _DUEL, steps=1),
+    "1024-tokens": Scenario(gpt(1024), _DUEL, rounds=7, steps=1),
     "buckets": Scenario(gpt(64), {"floor": FLOOR, ORACLE: DDP} | _BUCKET_SIZES),
     "traffic": Scenario(
         gpt(64),
