@@ -38,12 +38,12 @@ def test_addends_give_the_bits_of_their_sum_in_order(instruction_set, options, d
 @each_set
 @pytest.mark.parametrize("trust", TRUSTS.values(), ids=TRUSTS)
 @pytest.mark.parametrize(("dtype", "masters"), FORMATS)
-def test_copies_get_the_new_weights_and_nothing_beside_them_changes(instruction_set, trust, dtype, masters):
-    batch = make_batch(RULES["adam"], SHAPES, dtype, masters=masters)
+@pytest.mark.parametrize("edges", [(1, 8), (8, 1, 16)], ids=str)  # A copy at margin 1 is not aligned.
+def test_copies_get_the_new_weights_and_nothing_else_changes(instruction_set, trust, dtype, masters, edges):
+    batch = make_batch(RULES["adam"], [*SHAPES, (2056,), (4096,)], dtype, masters=masters)
     before = deepcopy(batch.params)
-    # At these margins, one copy is aligned and the other is not.
     frames = {
-        edge: [torch.full((len(p) + 2 * edge,), 7, dtype=dtype) for p in batch.params] for edge in (1, 8)
+        edge: [torch.full((len(p) + 2 * edge,), 7, dtype=dtype) for p in batch.params] for edge in edges
     }
     batch.copies = [[frame[edge:-edge] for frame in column] for edge, column in frames.items()]
     run(NativeKernel(instruction_set), RULES["adam"], trust, batch, Scaling())

@@ -5,9 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "stream.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <emmintrin.h>
 #endif
 
 enum {
@@ -108,24 +109,22 @@ static void adapt(const Job *job, Factors f, const Span *span, const double squa
     job->run_span(ADAPT, &f, span, unused);
 }
 
-/* Past the cache where the processor can, which spares reading the memory that is overwritten. */
-static void stream(char *to, const char *from, int64_t size) {
-    int64_t done = 0;
-#if defined(__x86_64__)
-    if ((uintptr_t)to % 16 == 0 && size >= 4096) {
-        for (; done + 16 <= size; done += 16)
-            _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
-        _mm_sfence();
-    }
-#endif
-    memcpy(to + done, from + done, size - done);
+/* The loop writes one copy itself if it can, since those writes then overlap with its reads. */
+static char *inner_copy(const Job *job, const Row *row, const Span *span) {
+    if (!job->copies || span->size % BLOCK) return NULL;
+    int bytes = element_bytes(job->format, PARAM);
+    char *to = row->copies[0] + span->offset * bytes;
+    return can_stream(to, span->size * bytes) ? to : NULL;
 }
 
-/* While the span's new weights are still in the cache. */
+/* The other copies, while the span's new weights are still in the cache. */
 static void hand_out(const Job *job, const Row *row, const Span *span) {
     int bytes = element_bytes(job->format, PARAM);
-    for (int k = 0; k < job->copies; k++)
-        stream(row->copies[k] + span->offset * bytes, span->column[PARAM], span->size * bytes);
+    for (int k = span->copy != NULL; k < job->copies; k++) {
+        char *to = row->copies[k] + span->offset * bytes;
+        if (can_stream(to, span->size * bytes)) stream(to, span->column[PARAM], span->size * bytes);
+        else memcpy(to, span->column[PARAM], span->size * bytes);
+    }
 }
 
 /* A task is the pieces that start within one stretch of PIECE elements, so small tensors go in bulk. */
@@ -151,6 +150,7 @@ static void take_tasks(void *argument) {
             const Row *row = &job->rows[piece->row];
             if (*row->step != t) t = *row->step, f = factors(job, work->pass != UPDATE, t);
             Span span = span_of(job, piece, i + 1 < stop ? piece + 1 : NULL);
+            span.copy = inner_copy(job, row, &span);
             if (work->pass == ADAPT) adapt(job, f, &span, job->squares[piece->row]);
             else job->run_span(work->pass, &f, &span, piece->squares);
             int whole = work->both && row->span.size <= PIECE;
@@ -158,6 +158,7 @@ static void take_tasks(void *argument) {
             if (whole || work->pass != MEASURE) hand_out(job, row, &span);
         }
     }
+    if (job->copies) end_streams();
 }
 
 static void run_pass(const Job *job, enum Pass pass, int both, int64_t start, int64_t stop, Piece *pieces) {

@@ -1,7 +1,5 @@
 /* One loop per format, rule and pass, built from an instruction set's primitives, and ENTRY to pick one. */
-
-/* Elements per iteration: a whole number of vectors in every instruction set. */
-enum { BLOCK = 16 };
+#include "stream.h"
 
 /* Element i of a span is added to running sum i % SUMS, so the order does not depend on the vector width. */
 enum { SUMS = 8 };

@@ -16,6 +16,8 @@ INLINE void TYPED(loop)(enum Format outer, enum Format inner, enum Rule rule, en
     char *const params = span->column[PARAM], *const masters = span->column[MASTER];
     char *const grads = span->column[GRAD], *const first = span->column[FIRST];
     char *const second = span->column[SECOND], *const largest = span->column[LARGEST];
+    char *const copy = pass == MEASURE ? NULL : span->copy;
+    const int bytes = element_bytes(outer, PARAM);
     const Real unscale = f->unscale, shrink = f->shrink, decay = f->decay, eps = f->eps;
     const Real keep1 = f->keep1, take1 = f->take1, debias1 = f->debias1;
     const Real keep2 = f->keep2, take2 = f->take2, root_debias2 = f->root_debias2;
@@ -105,6 +107,7 @@ INLINE void TYPED(loop)(enum Format outer, enum Format inner, enum Rule rule, en
                 if (outer != inner) STORE(masters, w);
             }
         }
+        if (copy) stream(copy + block * bytes, params + block * bytes, BLOCK * bytes);
     }
     if (pass == MEASURE) {
         squares[0] += total(w_sums);

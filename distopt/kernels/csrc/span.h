@@ -15,6 +15,9 @@ enum Format { F32, F64, BF16, F16, BF16_MASTERED, F16_MASTERED };
 /* SGD's momentum buffer and Adagrad's sum are in FIRST; Adam has m, v and the largest v. */
 enum Column { PARAM, MASTER, GRAD, FIRST, SECOND, LARGEST, COLUMNS };
 
+/* Elements per iteration: a whole number of vectors in every instruction set. */
+enum { BLOCK = 16 };
+
 /* Prefetching runs this many elements ahead. */
 enum { AHEAD = 256 };
 
@@ -27,6 +30,7 @@ typedef struct {
     uintptr_t ahead[COLUMNS]; /* memory that is needed next, to prefetch in step with the work */
     char *const *addends;     /* the tensors' first elements */
     int64_t offset;           /* of the span in them, in elements */
+    char *copy;               /* if set, the new weights are streamed here too, block by block */
 } Span;
 
 /* The options, step count and trust ratio of one tensor, reduced to what the loops multiply by. */
