@@ -91,6 +91,7 @@ class Packer:
                 and not grad.is_sparse
                 and grad.data_ptr()  # The gradient of `sgn` is zeros without memory.
                 and grad.dtype == dtype
+                and not grad.is_neg()
                 and grad.stride() == form.strides
             ):
                 found[index] = grad.as_strided((grad.numel(),), (1,))

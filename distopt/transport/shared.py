@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from distopt.errors import CommunicationError
+from distopt.kernels.streaming import copier
 from distopt.transport import segments
 from distopt.transport.base import Pending, Spans
 from distopt.transport.control import Control
@@ -65,7 +66,7 @@ class SharedMemory(Direct):
             raise CommunicationError(f"Shared memory failed, because {problem}. Set `transport: p2p`.")
         halves = [mapped[rank].chunk(2) for rank in range(group.size)]
         self._slots = [[pair[turn] for pair in halves] for turn in range(2)]
-        self._slot_bytes = size // 2
+        self._slot_bytes, self._copy = size // 2, copier()
         self._tokens = torch.zeros(group.size, 1, dtype=torch.uint8, device="cpu").unbind()
         self._expected: deque[list[Message]] = deque()
         self._unread, self._owed = _Once(), False
@@ -130,7 +131,7 @@ class SharedMemory(Direct):
                 start, stop = chunks.bounds(peer, index)
                 shift = place(me, peer) - start
                 for low, high, part in within(spans, start, stop):
-                    slots[me][low + shift : high + shift].copy_(part)
+                    self._copy(slots[me][low + shift : high + shift], part)
             signals = self.signal(what)
             theirs = [slots[peer][place(peer, me) :] for peer in self._senders(factors)]
             chunk = self._addends(spans, *chunks.bounds(me, index), theirs, factors)

@@ -1,5 +1,7 @@
-/* The Python module. native.py is its only caller. */
+/* The Python module. native.py and streaming.py are its only callers. */
 #include "tensors.h"
+
+#include "stream.h"
 
 static const char *const NAMES[] = {"avx512", "avx2", "portable"};
 enum { SETS = sizeof NAMES / sizeof *NAMES };
@@ -94,12 +96,33 @@ static PyObject *run(PyObject *module, PyObject *args, PyObject *kwargs) {
     return usable && !done ? PyErr_NoMemory() : PyBool_FromLong(done);
 }
 
+static PyObject *stream_bytes(PyObject *module, PyObject *args) {
+    enum { LINE = 64, FAR = 2048 };
+    unsigned long long target, source;
+    Py_ssize_t size, done = 0;
+    if (!PyArg_ParseTuple(args, "KKn", &target, &source, &size)) return NULL;
+    char *to = (char *)(uintptr_t)target;
+    const char *from = (const char *)(uintptr_t)source;
+    Py_BEGIN_ALLOW_THREADS
+    if (can_stream(to, size - size % LINE)) {
+        for (; done + LINE <= size; done += LINE) {
+            __builtin_prefetch((const void *)(uintptr_t)(source + done + FAR));
+            stream(to + done, from + done, LINE);
+        }
+        end_streams();
+    }
+    if (done < size) memcpy(to + done, from + done, size - done);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS,
      "The instruction sets that this processor has, best first, each with its number."},
     {"run", (PyCFunction)(void (*)(void))run, METH_VARARGS | METH_KEYWORDS,
      "run(torch, instruction_set, threads, openmp, rule, passes, columns, squares, /, **options)\n\n"
      "Returns False, with nothing written, unless all tensors are dense, on the CPU and alike."},
+    {"stream", stream_bytes, METH_VARARGS, "stream(to, source, size, /)\n\nCopies bytes between two addresses."},
     {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
