@@ -1,6 +1,7 @@
 """Runs the body of a test on real processes over Gloo, in a warm pool of workers per world size."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import inspect
@@ -25,6 +26,9 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "distopt.runtime.wrap"])
 _pools = {}
 TIMEOUT_S = 150
+_REAL_SIZES = packer.LOOSE_NUMEL, shared.BUCKET_BYTES, p2p.CHUNK_BYTES
+# Test models are tiny. These send their larger tensors the way of a real model's.
+_TINY_SIZES = 200, 1, 1024
 
 
 def rank():
@@ -35,15 +39,27 @@ def world():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def _set_sizes(sizes):
+    packer.LOOSE_NUMEL, shared.BUCKET_BYTES, p2p.CHUNK_BYTES = sizes
+
+
+@contextlib.contextmanager
+def real_message_sizes():
+    """On a rank of the pool."""
+    _set_sizes(_REAL_SIZES)
+    try:
+        yield
+    finally:
+        _set_sizes(_TINY_SIZES)
+
+
 def _serve(index, size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
     torch.set_num_threads(1)
     if size > 1:
         timeout = timedelta(seconds=TIMEOUT_S)
         dist.init_process_group("gloo", f"file://{store}", rank=index, world_size=size, timeout=timeout)
-    # Test models are tiny. This sends their larger tensors the way of a real model's.
-    packer.LOOSE_NUMEL = 200
-    shared.BUCKET_BYTES, p2p.CHUNK_BYTES = 1, 1024
+    _set_sizes(_TINY_SIZES)
     gc.freeze()
     modules = len(sys.modules)
     while True:

@@ -1,11 +1,6 @@
 """`build_oss` under the real ShardedDataParallel, against one process and against `wrap`."""
 
-import contextlib
 import copy
-import io
-import re
-import runpy
-from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +11,6 @@ from torch import nn
 import distopt
 from distopt import optim
 from distopt.cli import main
-from tests.launch.commands import ROOT
 from tests.ranks import on_ranks, rank, run, world
 from tests.runtime.oracle import (
     Layerwise,
@@ -280,19 +274,3 @@ def test_each_class_works_in_fairscales_own_oss(name):
     plain = (getattr(torch.optim, name, None) or getattr(optim, name))(reference.parameters(), **options)
     train(reference, plain, range(3), range(2))
     assert_same_weights(module, reference)
-
-
-@on_ranks(2)
-def test_the_script_learns():
-    pools_group = mock.patch.multiple(
-        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
-    )
-    with (
-        pools_group,
-        mock.patch("sys.argv", ["", "--steps=15"]),
-        contextlib.redirect_stdout(io.StringIO()) as out,
-    ):
-        runpy.run_path(str(ROOT / "launch/train_fairscale.py"))
-    if rank() == 0:
-        first, last = map(float, re.findall(r"^step \d+: loss (\S+)", out.getvalue(), re.MULTILINE))
-        assert first > 4 and last < 3.6  # Guessing among some 90 characters gives 4.5.

@@ -1,4 +1,4 @@
-"""Each script under launch/ learns, on two ranks under torchrun."""
+"""Each script under launch/ learns, on two ranks."""
 
 import re
 
@@ -6,19 +6,26 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.launch.commands import torchrun
+from tests.launch.pooled import on_the_pool
 
 
 @pytest.mark.parametrize(
-    "command", ["train_gpt.py", "train_ddp_adagrad.py", "train_ddp_adagrad.py --compress"]
+    ("launch", "command"),
+    [
+        (torchrun, "train_gpt.py"),
+        (torchrun, "train_ddp_adagrad.py"),
+        (on_the_pool, "train_ddp_adagrad.py --compress"),
+        (on_the_pool, "train_fairscale.py"),
+    ],
 )
-def test_the_language_model_learns(command):
-    output = torchrun(*f"launch/{command} --steps 30".split())
+def test_the_language_model_learns(launch, command):
+    output = launch(*f"launch/{command} --steps 30".split())
     first, last = map(float, re.findall(r"^step \d+: loss (\S+)", output, re.MULTILINE))
     assert first > 4 and last < 3.2  # Guessing among some 90 characters gives 4.5.
 
 
 def test_lars_learns_the_digits():
-    output = torchrun("launch/train_digits_lars.py", "--epochs", 4)
+    output = on_the_pool("launch/train_digits_lars.py", "--epochs=4")
     assert float(re.search(r"epoch 4: test accuracy (\S+)", output)[1]) > 0.93
 
 
@@ -30,7 +37,7 @@ def test_fine_tuning_distilgpt2_gives_ddps_losses():
         pytest.skip(f"The model cannot be downloaded: {error}")
 
     def losses(*arguments):
-        output = torchrun("launch/finetune_distilgpt2.py", "--tokens=8", "--updates=3", *arguments)
+        output = on_the_pool("launch/finetune_distilgpt2.py", "--tokens=8", "--updates=3", *arguments)
         return [float(loss) for loss in re.findall(r"^update \d+: loss (\S+)", output, re.MULTILINE)]
 
     expected = losses("--dtype=float32", "--with-ddp")

@@ -14,8 +14,6 @@ import torch.distributed as dist
 
 from distopt import DistoptError
 from distopt.demo import race
-from distopt.runtime import packer
-from distopt.transport import p2p
 from tests import ranks
 from tests.launch.commands import ROOT, python
 from tests.ranks import on_ranks, rank
@@ -71,13 +69,10 @@ def test_the_floor_can_borrow_weights_without_disturbing_them():
 
 @pytest.mark.skipif(bool(NO_NAMESPACES), reason=str(NO_NAMESPACES))
 def test_stage_1_sends_half_as_much_again_as_ddp():
-    sizes = packer.LOOSE_NUMEL, p2p.CHUNK_BYTES
-
     def table():
-        # With the pool's tiny messages, their headers would be a tenth of the traffic.
-        packer.LOOSE_NUMEL, p2p.CHUNK_BYTES = sizes
         scenario = replace(quick("traffic", "--only=stage1-p2p"), steps=4)
-        return load("report").table(scenario, load("measure").traffic(scenario))
+        with ranks.real_message_sizes():  # The headers of tiny messages would be a tenth of the traffic.
+            return load("report").table(scenario, load("measure").traffic(scenario))
 
     pool = ranks.Pool(2)  # Its ranks leave the machine's network, so no other test may have them.
     try:
