@@ -1,6 +1,6 @@
 """One bucket at run time: its weights, its gradient and its state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -48,6 +48,7 @@ class Bucket:
         """No rank has ever had a gradient for it."""
         self.weights: FlatWeights | None = None
         self.updater: Updater | None = None
+        self._expected: Callable[[], Pending] | None = None
         # A rank that updates in step() expects its weights to stay as they are until then.
         together = site.policy.gathers_early or not site.policy.early
         self._written_by_kernel = bool(shared and kernel and kernel.fuses and together)
@@ -104,13 +105,31 @@ class Bucket:
                     transform(self.specs[slot].name, weight, own)
         return grad
 
+    def _gathers(self, grad: Tensor | None, used: np.ndarray) -> bool:
+        return self.plan.sharded and grad is not None and bool(used.any())
+
+    def _new_weights(self) -> str:
+        return self.site.during(f"the new weights of {self.label}")
+
+    def expect(self, grad: Tensor | None, used: np.ndarray) -> bool:
+        """Let the others' new weights arrive ahead of this rank's update. False if they must not."""
+        if not self._gathers(grad, used):
+            return True
+        assert self.weights is not None and self.updater is not None
+        if self.plan.sparse or self.weights.others or not self.updater.partial:
+            return False
+        self._expected = self.site.transport.expect(self.weights.flat, self.plan.cuts, self._new_weights())
+        return True
+
     def gather(self, grad: Tensor | None, used: np.ndarray) -> Pending:
         """Start to fetch the owners' new weights."""
-        if not self.plan.sharded or grad is None or not used.any():
+        if not self._gathers(grad, used):
             return Pending()
-        assert self.weights is not None
-        what = self.site.during(f"the new weights of {self.label}")
+        assert self.weights is not None and grad is not None
+        what, expected, self._expected = self._new_weights(), self._expected, None
         with self.site.waiting(), phase("gather"):
+            if expected is not None:
+                return expected()
             if self.plan.sparse and self.specs[0].rows_only:
                 return RowGather(self.plan, self.weights.homes[0], grad, self.site.transport, what)
             if self.weights.others:

@@ -78,6 +78,13 @@ class Transport(ABC):
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
         """Start to fill the parts of `flat` from their owners."""
 
+    def expect(self, flat: Tensor, cuts: Sequence[int], what: str) -> Callable[[], Pending]:
+        """A `gather` that the result starts, although the others' parts may be filled from now on.
+
+        Start these in their order, and before any other `gather`.
+        """
+        return partial(self.gather, flat, cuts, what)
+
     @abstractmethod
     def sum(self, small: Tensor, what: str) -> None:
         """Replace a few numbers with their sums, which have the same bits on every rank."""

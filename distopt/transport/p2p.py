@@ -1,7 +1,7 @@
 """Sends and receives between each two ranks. On Gloo that is half the bytes of its own reduce-scatter."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -69,6 +69,9 @@ class PointToPoint(Direct):
         return arriving()
 
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
+        return self.expect(flat, cuts, what)()
+
+    def expect(self, flat: Tensor, cuts: Sequence[int], what: str) -> Callable[[], Pending]:
         group = self.group
         own = flat[cuts[group.rank] : cuts[group.rank + 1]]
         arrivals = [
@@ -76,4 +79,6 @@ class PointToPoint(Direct):
             for peer in group.peers()
             if cuts[peer] < cuts[peer + 1]
         ]
-        return Pending(arrivals + [group.send(own, peer, PARTS, what) for peer in group.peers() if len(own)])
+        return lambda: Pending(
+            arrivals + [group.send(own, p, PARTS, what) for p in group.peers() if len(own)]
+        )

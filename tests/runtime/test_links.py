@@ -1,15 +1,18 @@
-"""Point to point: two buckets under way at once, and embedding tables that send only what is in use."""
+"""Point to point: a link that is kept busy, and embedding tables that send only what is in use."""
 
+import time
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from distopt.transport import Direct
+from distopt.runtime.bucket import Bucket
+from distopt.transport import Direct, Pending
 from distopt.transport.p2p import PointToPoint
 from tests.ranks import on_ranks, rank, world
-from tests.runtime.oracle import MODES, Pair, bits, build, count_sent_bytes, loss_of
+from tests.runtime.oracle import FORWARD, MODES, Pair, bits, build, count_sent_bytes, loss_of
+from tests.runtime.test_forward import slowed
 
 P2P = {"transport": "p2p"}
 ROWS, WIDTH = 400, 24
@@ -60,15 +63,61 @@ def test_a_rank_without_a_batch_sends_no_rows(mode):
     pair.check()
 
 
+def noting(events, cls, name):
+    method = getattr(cls, name)
+    return mock.patch.object(cls, name, lambda *args: (events.append(name), method(*args))[1])
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2", "forward"])
 def test_the_next_bucket_is_on_its_way_while_one_is_summed(mode):
     pair, events = Pair(MODES[mode] | P2P | {"bucket_mb": 1e-6}), []
 
-    def noting(cls, name):
-        method = getattr(cls, name)
-        return mock.patch.object(cls, name, lambda *args: (events.append(name), method(*args))[1])
-
-    with noting(PointToPoint, "scatter"), noting(Direct, "_add_up"):
+    with noting(events, PointToPoint, "scatter"), noting(events, Direct, "_add_up"):
         pair.step(lambda model, other: loss_of(model, other))
     assert events[:2] == ["scatter", "scatter"] and events[-1] == "_add_up"
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("lars", [False, True])
+def test_behind_forward_all_receives_go_first_and_the_updates_run_ahead(lars):
+    pair, events = Pair(FORWARD | P2P | {"bucket_mb": 1e-6, "lars": lars}), []
+    loss_of(pair.model, rank()).backward()
+    pair.follow(loss_of(pair.reference, other) for other in range(2))
+    with (
+        noting(events, PointToPoint, "expect"),
+        noting(events, Bucket, "update"),
+        noting(events, Bucket, "gather"),
+        noting(events, Pending, "wait"),
+    ):
+        pair.optimizer.step()
+        pair.optimizer.synchronize()
+    pair.check()
+    count, events = events.count("update"), events[events.index("expect") :]
+    assert count > 2 and events[:count] == ["expect"] * count
+    assert lars or events[count : 3 * count] == ["update", "gather"] * count
+
+
+class Mixed(nn.Module):
+    """A sparse table between two dense layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.table = nn.Linear(7, 200), nn.Embedding(ROWS, 200, sparse=True)
+        self.head = nn.Linear(200, 3)
+
+    def forward(self, x):
+        return self.head(self.first(x).tanh() + self.table((x[:, 0] * 100).long() % ROWS))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("odd", [{}, {"sharded": False}, {"overlap": False}], ids=str)
+def test_weights_that_arrive_before_a_slow_ranks_update_are_kept(odd):
+    def optimizer(params):
+        return torch.optim.Adagrad(params, lr=0.1, eps=1e-4)
+
+    pair = Pair(FORWARD | P2P | {"bucket_mb": 1e-6, "ranks": {1: odd}}, optimizer, build(Mixed))
+    with pytest.MonkeyPatch.context() as patch:
+        slowed(patch, lambda _: time.sleep(0.02 * (rank() == 1)))
+        for step in range(2):
+            pair.step(lambda model, other, step=step: loss_of(model, step, other))
