@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import memory
@@ -27,7 +27,7 @@ class Result:
     """One contender's."""
 
     figures: list[float]
-    """Seconds per step in each round; or one figure: peak MiB per rank, or bytes per rank and step."""
+    """Seconds per step or peak MiB per rank, in each round; or one figure: bytes per rank and step."""
     losses: list[list[float]]
     """By rank and step."""
     transport: str | None = None
@@ -77,8 +77,7 @@ class Run:
 
 def measure(scenario: Scenario) -> Outcome:
     if scenario.measure == "memory":
-        names = scenario.contenders
-        return Outcome({name: run_on_ranks(scenario.ranks, peak_memory, scenario, name)[0] for name in names})
+        return Outcome({name: peaks(scenario, name) for name in scenario.contenders})
     return run_on_ranks(scenario.ranks, time_in_turns if scenario.measure == "time" else traffic, scenario)[0]
 
 
@@ -96,6 +95,12 @@ def time_in_turns(scenario: Scenario) -> Outcome:
         raise DistoptError("distopt went round the link, through shared memory. Set `transport: p2p`.")
     seconds = race.take_turns(runs, scenario.rounds, scenario.steps)
     return Outcome({name: run.result(seconds[name]) for name, run in runs.items()}, link_gbit)
+
+
+def peaks(scenario: Scenario, name: str) -> Result:
+    """On fresh ranks for each round, since the gaps that the allocator leaves differ from run to run."""
+    results = [run_on_ranks(scenario.ranks, peak_memory, scenario, name)[0] for _ in range(scenario.rounds)]
+    return replace(results[0], figures=[result.figures[0] for result in results])
 
 
 def peak_memory(scenario: Scenario, name: str) -> Result:

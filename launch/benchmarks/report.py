@@ -48,9 +48,11 @@ def _time(own: list[float], figures: dict[str, list[float]], best: str) -> Row:
 
 
 def _memory(own: list[float], figures: dict[str, list[float]], best: str) -> Row:
-    above, best_above = (peak[0] - figures["floor"][0] for peak in (own, figures[best]))
+    peak, floor, best_peak = map(statistics.median, (own, figures["floor"], figures[best]))
+    above, best_above = peak - floor, best_peak - floor
     return {
-        "Peak (MiB)": f"{own[0]:.0f}",
+        "Peak (MiB)": f"{peak:.0f}",
+        "Its range": f"{min(own):.0f} to {max(own):.0f}",
         ABOVE_FLOOR: f"{above:.0f}",
         "Ratio to the best peer": f"{above / best_above:.2f}" if best_above > 0 else "",
     }
@@ -64,6 +66,8 @@ def conditions(scenario: Scenario, outcome: Outcome) -> str:
     text = f"{scenario.ranks} ranks"
     if scenario.measure == "time":
         text += f"; {scenario.rounds} rounds of {scenario.steps} timed step{'s' * (scenario.steps > 1)}"
+    if scenario.measure == "memory":
+        text += f"; {scenario.rounds} run{'s' * (scenario.rounds > 1)} of each"
     if outcome.link_gbit:
         text += f"; the link carried {outcome.link_gbit:.2f} Gbit/s each way"
     return f"{text}."

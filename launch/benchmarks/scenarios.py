@@ -79,6 +79,7 @@ SCENARIOS = {
         gpt(64),
         _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p"),
         measure="memory",
+        rounds=3,
         steps=5,
     ),
     "lamb": Scenario(
