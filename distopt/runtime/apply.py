@@ -64,6 +64,7 @@ def apply(update: Update, hyper: Hyper) -> list[tuple[Bucket, Ticket]]:
         return []
 
     site.lane.borrow([order.coefficient, order.skip])
+    site.behind = site.update_count + 1
     site.lane.submit(expect)
     # A bucket's weights travel while later ones are updated. An exchange of norms would queue behind them.
     on_a_link = site.transport.overlaps and not any(bucket.specs[0].layerwise for bucket in buckets)
@@ -75,4 +76,5 @@ def apply(update: Update, hyper: Hyper) -> list[tuple[Bucket, Ticket]]:
         if following is not None:
             site.lane.submit(following, "update")
         tickets.append((bucket, site.lane.submit(partial(land, bucket), *["gather"] * bucket.plan.sharded)))
+    site.lane.submit(partial(setattr, site, "behind", None))
     return tickets

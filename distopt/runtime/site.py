@@ -52,6 +52,8 @@ class Site:
         self.failure: BaseException | None = None
         self.closed = False
         self.update_count = 0
+        self.behind: int | None = None
+        """The step that the lane is still finishing, although `update_count` may include it."""
         self.lane = Lane(device, device.type == "cpu" or data.backend == "gloo", self.fail)
         self.waiting = self.lane.waiting
         """A context for whatever may block on another rank or on the lane."""
@@ -61,7 +63,7 @@ class Site:
         return self.policy.timing[self.rank]
 
     def during(self, what: str) -> str:
-        return f"{what} in step {self.update_count + 1}"
+        return f"{what} in step {self.behind or self.update_count + 1}"
 
     def ranks(self, indices: Any) -> str:
         return self.chain.job.ranks(int(index) for index in indices)

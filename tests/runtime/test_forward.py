@@ -127,3 +127,15 @@ def test_step_returns_first_and_uses_the_options_of_that_moment(ddp):
         gate.set()
         pair.check()
     assert opened_in_time == [True, True]
+
+
+@on_ranks(2)
+def test_work_behind_forward_is_named_after_its_own_step():
+    pair, stepped, names = Pair(TINY), threading.Event(), set()
+    site = pair.optimizer._pipeline.site
+    with pytest.MonkeyPatch.context() as patch:
+        slowed(patch, lambda _: (stepped.wait(30), names.add(site.during("it"))))
+        step_without_waiting(pair, 0)
+        stepped.set()
+        pair.optimizer.synchronize()
+    assert names == {"it in step 1"} and site.during("it") == "it in step 2"
