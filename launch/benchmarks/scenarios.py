@@ -77,7 +77,7 @@ SCENARIOS = {
     ),
     "memory": Scenario(
         gpt(64),
-        _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p"),
+        _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p", "forward-p2p"),
         measure="memory",
         rounds=3,
         steps=5,
