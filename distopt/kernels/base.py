@@ -71,8 +71,7 @@ def count_step(steps: list[Tensor], found_inf: Tensor | None) -> None:
 def trust_ratios(options: Options, trust: Trust, squares: Tensor) -> Tensor:
     """One ratio for each row of `squares`."""
     device = squares.device
-    norms = squares.sqrt()
-    w_norm, other_norm = norms[:, 0], norms[:, 1]  # The DTensor of torch 2.9 has no `unbind`.
+    w_norm, other_norm = squares.sqrt().unbind(1)
     if trust.adapt is False:
         return torch.ones_like(w_norm)
     coeff, eps = scalar(trust.coeff, device), scalar(trust.eps, device)

@@ -22,7 +22,7 @@ from distopt.kernels.interface import (
     is_zero,
     state_names,
 )
-from distopt.kernels.operands import reseeded, scalar, store, widest
+from distopt.kernels.operands import gathered, is_spread, reseeded, scalar, store, widest
 
 Tensors = list[Tensor]
 
@@ -179,9 +179,12 @@ def _with_momentum(options: SGDOptions, run: _Run, d: Tensors) -> Tensors:
 
 
 def _squares(tensors: Tensors) -> Tensor:
-    norms: Any = torch.stack(ops.foreach_norm(tensors, 2, dtype=widest(tensors[0].device)))
-    # The norms of DTensors are still spread over the ranks.
-    return (norms.full_tensor() if hasattr(norms, "full_tensor") else norms).square()
+    dtype = widest(tensors[0].device)
+    if any(map(is_spread, tensors)):  # In torch 2.14, their multi-tensor norm takes no dtype.
+        norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+    else:
+        norms = list(ops.foreach_norm(tensors, 2, dtype=dtype))
+    return gathered(torch.stack(norms)).square()
 
 
 class ForeachKernel(AtenKernel):

@@ -1,5 +1,7 @@
 """Moving values between where they are stored and the formulas. All of it compiles with TorchScript."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -40,3 +42,13 @@ def load_gradient(grad: Tensor, grad_scale: Tensor | None, maximize: bool) -> Te
 def reseeded(master: Tensor, param: Tensor) -> Tensor:
     """The master, but the weight wherever somebody else has written to it."""
     return torch.where(master.to(param.dtype) == param, master, param)
+
+
+def is_spread(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "full_tensor")
+
+
+def gathered(tensor: Any) -> Tensor:
+    """The sums and norms of DTensors are still spread over the ranks."""
+    return tensor.full_tensor() if is_spread(tensor) else tensor

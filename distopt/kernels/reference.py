@@ -19,7 +19,7 @@ from distopt.kernels.interface import (
     Trust,
     state_names,
 )
-from distopt.kernels.operands import load, load_gradient, reseeded, scalar, store, widest
+from distopt.kernels.operands import gathered, load, load_gradient, reseeded, scalar, store, widest
 
 
 class _Slot:
@@ -93,7 +93,7 @@ class ReferenceKernel(AtenKernel):
                 else self._direction(options, o, slot) + self.math.decay(slot.w, decay)
             )
             squares += [x.to(widest(device)).square().sum() for x in (slot.w, u)]
-        return torch.stack(squares).view(-1, 2)
+        return gathered(torch.stack(squares)).view(-1, 2)
 
     def _adapt(self, options: Options, trust: Trust, batch: Batch, scaling: Scaling, ratios: Tensor) -> None:
         device = batch.params[0].device
