@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import memory
@@ -29,7 +29,7 @@ class Result:
     figures: list[float]
     """Seconds per step or peak MiB per rank, in each round; or one figure: bytes per rank and step."""
     losses: list[list[float]]
-    """By rank and step."""
+    """By rank and step. Each run on fresh ranks adds its own."""
     transport: str | None = None
 
 
@@ -100,7 +100,8 @@ def time_in_turns(scenario: Scenario) -> Outcome:
 def peaks(scenario: Scenario, name: str) -> Result:
     """On fresh ranks for each round, since the gaps that the allocator leaves differ from run to run."""
     results = [run_on_ranks(scenario.ranks, peak_memory, scenario, name)[0] for _ in range(scenario.rounds)]
-    return replace(results[0], figures=[result.figures[0] for result in results])
+    losses = [of_rank for result in results for of_rank in result.losses]
+    return Result([result.figures[0] for result in results], losses, results[0].transport)
 
 
 def peak_memory(scenario: Scenario, name: str) -> Result:
