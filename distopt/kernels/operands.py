@@ -1,4 +1,4 @@
-"""Moving values between where they are stored and the formulas. All of it compiles with TorchScript."""
+"""Moving values between where they are stored and the formulas. All but the DTensor part is scriptable."""
 
 from typing import Any
 
