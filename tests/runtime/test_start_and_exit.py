@@ -13,11 +13,11 @@ import distopt
 from distopt.demo.launcher import run_on_ranks
 from distopt.runtime.core import worker
 from tests import simulated
-from tests.accelerators import device_group, on_accelerators
+from tests.accelerators import accelerator, device_group, on_accelerators
 from tests.launch.commands import ENVIRONMENT, ROOT
 from tests.launch.test_step_benchmark import load
-from tests.ranks import on_ranks
-from tests.runtime.oracle import STAGE_2, Pair
+from tests.ranks import on_ranks, rank
+from tests.runtime.oracle import STAGE_2, Pair, bits, build
 from tests.runtime.test_simulated import pair_in
 from tests.simulated import backend
 
@@ -43,6 +43,16 @@ def test_a_failure_to_connect_quotes_its_cause_and_wrap_can_be_called_again(caus
         pair = pair_in(group, STAGE_2)
         pair.train(1)
         pair.optimizer.close()
+
+
+@on_accelerators(2, 4)
+@pytest.mark.parametrize("strategy", ["data_parallel", "sharded", "fast", "slow_link"])
+def test_all_ranks_start_from_the_first_ranks_weights(strategy):
+    with device_group() as group:
+        model = build(seed=rank()).to(accelerator())
+        optimizer = distopt.wrap(model, torch.optim.AdamW(model.parameters()), strategy, process_group=group)
+        assert bits(model) == bits(build(seed=0))
+        optimizer.close()
 
 
 @on_ranks(2)

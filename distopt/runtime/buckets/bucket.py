@@ -169,8 +169,9 @@ class OptimizedBucket(Bucket):
         return start()
 
     def rehearse_gather(self, what: str) -> None:
-        """Collective. Send what `gather` will, and change nothing that the ranks have in common."""
-        self.holders.transport.gather(self.flat_params.flat, self.plan.cuts, what).wait()
+        """Collective. Send zeros the way that `gather` will send weights, which may still differ by rank."""
+        zeros = torch.zeros_like(self.flat_params.flat)
+        self.holders.transport.gather(zeros, self.plan.cuts, what).wait()
 
     def gather_now(self, what: str) -> None:
         """Collective. Fetch all of the owners' weights, outside an update."""
