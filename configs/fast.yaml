@@ -3,4 +3,4 @@
 sharded:
   stage: 2      # Each rank holds its part of the optimizer's state and of the gradients (ZeRO stage 2).
 overlap:
-  into: auto    # Watch the first updates, then run the rest at the fastest time that the loop allows.
+  into: auto    # Finish the update behind the next forward pass, on hardware where that saves time.

@@ -44,6 +44,11 @@ def _call_each(calls: Sequence[Callable[..., Any]], /, *args: Any, **kwargs: Any
     return [call(*args, **kwargs) for call in calls]
 
 
+def _close_at_exit(engine: "weakref.ref[Engine]") -> None:
+    if (alive := engine()) is not None:
+        alive.close()
+
+
 def is_retired(optimizer: Optimizer) -> bool:
     return vars(optimizer).keys() >= set(REPLACED)
 
@@ -75,9 +80,14 @@ class DistributedOptimizer(Optimizer):
             compat.move_hooks(original, self)
             _retire(original)
         self._forward_methods()
-        self._close = weakref.finalize(self, engine.close)
-        # Registered anew, it runs before the handler that ends the default group, and with it all others.
-        atexit.register(self._close)
+        self._built = True
+        # Registered now, it runs before the handler that ends the default group, and with it all others.
+        atexit.register(_close_at_exit, weakref.ref(engine))
+
+    def __del__(self) -> None:
+        # `weakref.finalize` would hold the engine, and so for good a model that refers to this optimizer.
+        if "_built" in vars(self):
+            self._engine.close()
 
     def _forward_methods(self) -> None:
         """The methods that the user's classes add go through the engine, from here and from the originals."""
@@ -95,7 +105,7 @@ class DistributedOptimizer(Optimizer):
             name.startswith("_")
             or name in vars(self)
             or hasattr(type(self), name)
-            or "_close" not in vars(self)
+            or "_built" not in vars(self)
         ):
             return []
         originals = self._engine.inventory.optimizers
@@ -125,7 +135,7 @@ class DistributedOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self._engine.groups()
+        return self._engine.inventory.groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
@@ -263,7 +273,7 @@ class DistributedOptimizer(Optimizer):
         """Finish pending work, remove the hooks, and free buffers and state. The model stays usable."""
         if sys.exc_info()[0] is None:  # A rank that is handling an exception may be the only one.
             self._engine.expect_all_to_close()
-        self._close()
+        self._engine.close()
 
     def __getstate__(self) -> NoReturn:
         raise CheckpointError(

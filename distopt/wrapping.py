@@ -16,6 +16,7 @@ from distopt.errors import StrategyError
 from distopt.functional.wrapping import Functional, as_optimizer
 from distopt.meta import Chain, Job
 from distopt.optimizer import DistributedOptimizer, is_retired
+from distopt.optimizer_block import build_optimizer
 from distopt.runtime import (
     CommHook,
     Engine,
@@ -24,7 +25,6 @@ from distopt.runtime import (
     RankContext,
     Source,
     agree_on_strategy,
-    build_optimizer,
     cluster,
     has_foreign_hook,
     layout,
@@ -34,7 +34,6 @@ from distopt.runtime import (
     unwrap,
 )
 from distopt.strategy import Place, Strategy, resolve
-from distopt.strategy.schema import Settings
 from distopt.transport import Control, Group
 
 
@@ -66,7 +65,7 @@ def wrap(
         staged = type(model).__module__.startswith("torch.distributed.pipelining")
         raise StrategyError(
             f"The first argument of wrap() is the model, not a {type(model).__name__}."
-            + f" distopt serves no pipelines. {layout.TOO_LARGE}." * staged
+            + (f" distopt serves no pipelines. {layout.TOO_LARGE}." if staged else "")
         )
     module, ddp = unwrap(model)
     params = sorted(module.parameters(), key=lambda param: not param.requires_grad)
@@ -97,9 +96,9 @@ def _timeout(source: Source, team: cluster.Team) -> float:
     """A strategy that cannot be read is reported later, once the other ranks can hear of it."""
     try:
         place = Place(team.ranks[team.index], 0, 0)
-        return resolve(Strategy(source), [place], team.world_size).settings[0].timeout_s
+        return resolve(Strategy(source), [place], team.world_size).settings[0].timeout_s or team.timeout_s
     except Exception:
-        return Settings.model_fields["timeout_s"].default
+        return team.timeout_s
 
 
 def _agree(

@@ -25,6 +25,7 @@ _STAGES: dict[str, dict[str, Any]] = {
     "reduce_dtype": {"precision": {"reduce_dtype": "bf16"}},
     "loss_scale": {"precision": {"loss_scale": "dynamic"}},
     "skip_nonfinite": {"skip_nonfinite": {}},
+    "skip_spikes": {"skip_spikes": {}},
     "monitor": {"monitor": {}},
     "clip by norm": {"clip": {"max_norm": 1}},
     "clip by value": {"clip": {"max_value": 1}},

@@ -105,6 +105,7 @@ def run(arguments: list[str], seconds: float, **variables: str) -> tuple[str, st
             for member in [*process.children(recursive=True), process] if process.is_running() else ():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
+            process.communicate()
         log.seek(0)
         return outcome, log.read()
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -82,10 +83,15 @@ def _serve(index, size, store, pipe, on_simulated):
         except EOFError:
             os._exit(0)
         try:
-            reply = ("ok", cloudpickle.loads(task)())
+            with warnings.catch_warnings():
+                call, filters = cloudpickle.loads(task)
+                warnings.resetwarnings()
+                warnings.filters[:] = filters
+                reply = ("ok", call())
         except BaseException:
             reply = ("failed", traceback.format_exc())
         pipe.send_bytes(cloudpickle.dumps(reply))
+        call = None
         gc.collect()
         if len(sys.modules) > modules + 200:  # Or every later collection would go through a whole framework.
             modules = len(sys.modules)
@@ -107,7 +113,7 @@ class Pool:
     def run(self, task):
         """Each rank's ("ok", result), ("failed", traceback), ("died", None) or ("hung", None)."""
         for pipe in self.pipes:
-            pipe.send_bytes(cloudpickle.dumps(task))
+            pipe.send_bytes(cloudpickle.dumps((task, warnings.filters)))  # Warnings are errors there too.
         replies, deadline = {}, time.monotonic() + TIMEOUT_S
         while waiting := [pipe for pipe in self.pipes if pipe not in replies]:
             ready = wait(waiting, max(0, deadline - time.monotonic()))

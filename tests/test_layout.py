@@ -1,13 +1,16 @@
 """The layers that docs/architecture.md describes are those of the code."""
 
 import ast
+import dataclasses
 import re
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 import pytest
 
 import distopt.runtime
 from distopt.meta import STAGES
+from distopt.plan import Policy
 from tests.launch.commands import ROOT
 
 SOURCE = ROOT / "distopt"
@@ -32,9 +35,16 @@ def test_the_rest_of_distopt_uses_only_the_names_that_the_runtime_exports():
     used = {
         name.removeprefix("distopt.runtime.")
         for path, name in imports(SOURCE)
-        if path.parts[0] != "runtime" and name.startswith("distopt.runtime")
+        if path.parts[0] != "runtime"
+        and path.parent != Path("meta/buckets")
+        and name.startswith("distopt.runtime")
     }
     assert used == set(distopt.runtime.__all__)
+
+
+def test_the_buckets_of_stages_build_on_the_first_packages_of_the_runtime():
+    names = [name for _, name in imports(SOURCE / "meta/buckets") if name.startswith("distopt.runtime")]
+    assert {name.split(".")[2] for name in names} == {"core", "buckets"}
 
 
 def test_a_package_of_the_runtime_imports_only_those_before_it():
@@ -54,14 +64,84 @@ def test_it_names_no_stage(package):
         assert not texts & keys, f"{path}:{comparison.lineno} asks for a stage"
 
 
-@pytest.mark.parametrize("page", ["distopt/runtime/__init__.py", "docs/architecture.md"])
-def test_the_map_names_real_classes_and_methods(page):
+def flags_in(policy):
+    """Whatever is a bare value, and not an object with behaviour."""
+    values = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
+    parts = {name: value if type(value) is tuple else (value,) for name, value in values.items()}
+    return [name for name, own in parts.items() if any(type(one).__module__ == "builtins" for one in own)]
+
+
+def test_the_policy_is_frozen_and_has_no_flag():
+    policy = Policy.plain(2)
+    assert flags_in(policy) == []
+    assert flags_in(dataclasses.replace(policy, weights=True, residences=(0, 1))) == ["residences", "weights"]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        policy.weights = None
+
+
+# The parts of the policy that each package may read. What one step needs beyond those is in its buckets.
+READS = {
+    "core": {"ownership", "split", "schedule", "accumulations"},
+    "buckets": set(),
+    "grads": {"consumed_by", "split"},
+    "setup": {"ownership", "split", "schedule", "columns", "in_parts"},
+    "step": set(),
+    "backward": set(),
+    "state": set(),
+}
+
+
+@pytest.mark.parametrize("package", READS)
+def test_a_package_reads_only_its_parts_of_the_policy(package):
+    attributes = (node for _, node in nodes(SOURCE / "runtime" / package, ast.Attribute))
+    assert {node.attr for node in attributes if ast.unparse(node.value).endswith("policy")} == READS[package]
+
+
+# Words that only a flag for a stage would bring into a name. `clip` and `sharded` are also the runtime's own.
+STAGE_WORDS = re.compile(
+    r"monitor|offload|compress\w|coded_|expert|local_sgd|(^|_)ema|lars|spike|nonfinite_|loss_scaled|max_value_"
+)
+
+
+def names_in(source):
+    fields = {
+        ast.Name: "id",
+        ast.Attribute: "attr",
+        ast.arg: "arg",
+        ast.FunctionDef: "name",
+        ast.ClassDef: "name",
+    }
+    tree = ast.parse(source)
+    return {getattr(node, fields[type(node)]).lower() for node in ast.walk(tree) if type(node) in fields}
+
+
+@pytest.mark.parametrize("package", ["runtime", "plan"])
+def test_no_name_in_it_stands_for_a_stage(package):
+    assert STAGE_WORDS.search(*names_in("context.policy.monitored") - {"context", "policy"})
+    for path in (SOURCE / package).rglob("*.py"):
+        found = set(filter(STAGE_WORDS.search, names_in(path.read_text(encoding="utf-8"))))
+        # That is how a spread is explained to users.
+        assert found <= ({"experts"} if path.name == "spread.py" else set()), path
+
+
+def test_a_stage_can_be_one_file():
+    knowing = [path for path in SOURCE.rglob("*.py") if "spike" in path.read_text(encoding="utf-8").lower()]
+    assert knowing == [SOURCE / "meta/skip_spikes.py"]
+
+
+def test_one_place_reads_the_stack():
+    reads = re.compile(r"currentframe|_getframe|f_back|inspect\.stack|extract_stack")
+    found = [path for path in SOURCE.rglob("*.py") if reads.search(path.read_text(encoding="utf-8"))]
+    assert found == [SOURCE / "_compat/checkpoint.py"]
+
+
+def test_the_map_names_real_classes_and_methods():
     members = {
         node.name: {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
         for _, node in nodes(SOURCE, ast.ClassDef)
     }
     members["Bits"] = members["Steps"] = set()  # Aliases of types.
-    text = (ROOT / page).read_text(encoding="utf-8")
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     named = re.findall(r"`((?:[A-Z]+[a-z]+)+)(?:\.([a-z_]+))?`", text)
     assert len(named) > 20
     for cls, method in named:
@@ -69,12 +149,7 @@ def test_the_map_names_real_classes_and_methods(page):
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """That includes the imports in functions, and those by `import_module`, but not those for types."""
-
-    def runtime_nodes(node):
-        for child in ast.iter_child_nodes(node):
-            if not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
-                yield from (child, *runtime_nodes(child))
+    """That includes the imports in functions, those by `import_module`, and those for types."""
 
     def is_module(name):
         path = ROOT / name.replace(".", "/")
@@ -84,7 +159,7 @@ def test_no_modules_import_each_other_in_a_circle():
     for path in SOURCE.rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         names = graph[module.removesuffix(".__init__")] = set()
-        for node in runtime_nodes(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 files = {f"{node.module}.{alias.name}" for alias in node.names}
                 files = {name for name in files if is_module(name)}

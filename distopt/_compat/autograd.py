@@ -83,15 +83,15 @@ def was_compiled(param: Tensor) -> bool:
     return "_dynamo_static_input_type" in param.__dict__
 
 
-def compiled_entry(module: torch.nn.Module) -> str | None:
-    """The attribute through which a call enters the code of `module.compile()` or `torch.compile(module)`.
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it has had `module.compile()`, or is the result of `torch.compile(module)`."""
+    return vars(module).get(CALL_IN_PLACE) is not None or "dynamo_ctx" in vars(module)
 
-    A copy or a pickle of the module leaves it out.
-    """
-    own = vars(module)
-    if own.get("_compiled_call_impl") is not None:
-        return "_compiled_call_impl"
-    return "forward" if "dynamo_ctx" in own and "forward" in own else None
+
+CALL_IN_PLACE = "_compiled_call_impl"
+"""If a module has it, a call runs that in place of `own_call`. Copies and pickles leave it out."""
+PARAMETERS = "_parameters"
+own_call: Callable[[torch.nn.Module], Callable[..., object]] = attrgetter("_call_impl")
 
 
 version: Callable[[Tensor], int] = attrgetter("_version")

@@ -33,7 +33,10 @@ COPIES = (_aten.detach.default, _aten.clone.default, _aten._to_copy.default, _at
 def called_by_dcp() -> bool:
     """Whether `get_state_dict`, `dcp.save`, `dcp.load` or their like is among the callers.
 
-    They pass no sign of themselves, and need more from a state dict than torch.optim's layout can give.
+    This is the one place where distopt reads the stack. Those functions call plain `state_dict()` and pass no
+    sign of themselves, yet they need another layout than `torch.save` does: they take plain tensors under one
+    key for replicas, and fill only the keys that a fresh optimizer has. Patching them would not do, since
+    users import them by name before distopt can.
     """
     frame = inspect.currentframe()
     while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_PACKAGE):

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from distopt._compat.autograd import no_torch_function
+from distopt._compat.tensors import tensors_in
 
 # torch keeps this key free, and runs its handler before all others. Unlike the key of a tensor subclass, it
 # comes and goes with an assignment to `.data`.
 _TRAP = "TESTING_ONLY_GenericWrapper"
 _TRAP_KEYS = DispatchKeySet(torch._C._dispatch_key_parse(_TRAP))  # type: ignore[arg-type]
 _libraries: list[torch.library.Library] = []
+listeners: list[Callable[[str, list[Tensor]], None]] = []
+"""Before any operator runs on `trapped` tensors, each is given its name and those tensors."""
 
 
 def past_traps() -> AbstractContextManager:
@@ -25,12 +27,33 @@ def past_traps() -> AbstractContextManager:
 
 
 @cache
-def on_trap(notice: Callable[[tuple[Any, ...]], None]) -> None:
-    """For good: before any operator runs on a `trapped` tensor, show its arguments to `notice`."""
+def traps_work(device: torch.device) -> bool:
+    """Install the handler for all operators, for good, and try it. torch may change what it rests on."""
+    seen: list[str] = []
 
+    def listen(name: str, _: object) -> None:
+        seen.append(name)
+
+    listeners.append(listen)
+    try:
+        _install()
+        with torch.inference_mode(False):
+            param = torch.nn.Parameter(torch.zeros(2, device=device))
+            param.data = trapped(param.detach())
+            torch.stack([param.neg(), param])
+    except Exception:
+        return False
+    finally:
+        listeners.remove(listen)
+    return {"neg", "stack"} <= set(seen)
+
+
+@cache
+def _install() -> None:
     def handle(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         with past_traps():
-            notice((*args, kwargs))
+            for listener in tuple(listeners):
+                listener(operator._opname, list(filter(_has_trap, tensors_in((args, kwargs)))))
             return operator(*args, **kwargs)
 
     def handle_named(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +71,7 @@ def on_trap(notice: Callable[[tuple[Any, ...]], None]) -> None:
             )
 
 
-def has_trap(tensor: Tensor) -> bool:
+def _has_trap(tensor: Tensor) -> bool:
     return bool(torch._C._dispatch_keys(tensor).raw_repr() & _TRAP_KEYS.raw_repr())
 
 
@@ -62,12 +85,10 @@ class _Keys(Tensor):
         return True  # It is only asked whether it can be assigned to `.data`.
 
 
-def trapped(like: Tensor) -> Tensor | None:
-    """A tensor over the same memory, with the trap. None if this device's tensors cannot take it on."""
+def trapped(like: Tensor) -> Tensor:
+    """A tensor over the same memory, with the trap. Only where `traps_work`."""
     tensor, options = like.new_empty(0), {"dtype": like.dtype, "device": like.device}
     keyed = Tensor._make_wrapper_subclass(_Keys, (0,), _extra_dispatch_keys=_TRAP_KEYS, **options)  # type: ignore[arg-type]
-    if not torch._has_compatible_shallow_copy_type(tensor, keyed):
-        return None
     tensor.data = keyed
     with past_traps():
         return tensor.set_(like.untyped_storage(), like.storage_offset(), like.shape, like.stride())  # type: ignore[arg-type]
@@ -98,7 +119,7 @@ class Draws(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if self._check is not None:
-            self._check(operator, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)])
+            self._check(operator, tensors_in((args, kwargs)))
         if torch.Tag.nondeterministic_seeded not in operator.tags:
             return operator(*args, **kwargs)
         names = [argument.name for argument in operator._schema.arguments]

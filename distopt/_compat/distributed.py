@@ -31,13 +31,26 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+def _options(group: dist.ProcessGroup, device: torch.device) -> Any:
+    backend: Any = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend).options  # TORCH_DISTRIBUTED_DEBUG wraps it.
+
+
 def nccl_options(group: dist.ProcessGroup, device: torch.device) -> Any:
     """Those with which the user made a group, or None if its back end for that device has no such options."""
     with contextlib.suppress(RuntimeError, AttributeError):
-        backend: Any = group._get_backend(device)
-        options = getattr(backend, "wrapped_pg", backend).options  # TORCH_DISTRIBUTED_DEBUG wraps it.
+        options = _options(group, device)
         return options if hasattr(options, "config") else None
     return None
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """The longest of its back ends', or torch's default where none tells."""
+    found = []
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError, AttributeError):
+            found.append(_options(group, device)._timeout)
+    return max(found, default=dist.constants.default_pg_timeout)
 
 
 def new_named_group(

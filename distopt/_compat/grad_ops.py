@@ -1,6 +1,8 @@
 """The private operators with which torch clips and unscales gradients, and the insides of GradScaler."""
 
-import inspect
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,13 +21,28 @@ FOREACH = {
 UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
 
 
-def scale_of_calling_scaler() -> Tensor | None:
-    """The loss scale, if a GradScaler is calling `step()`.
+_stepping_scaler: ContextVar[Any] = ContextVar("stepping_scaler", default=None)
 
-    It tells that only to an optimizer that claims to unscale by itself, which Lightning then refuses to clip.
+
+@cache
+def follow_scalers() -> None:
+    """For good: let `scale_of_stepping_scaler` know of every GradScaler that calls an optimizer's `step()`.
+
+    A scaler tells its scale only to an optimizer that claims to unscale by itself, which Lightning then
+    refuses to clip.
     """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_maybe_opt_step":
-        frame = frame.f_back
-    scaler = frame and frame.f_locals.get("self")
-    return scaler._scale if isinstance(scaler, torch.amp.GradScaler) else None
+    original = torch.amp.GradScaler._maybe_opt_step
+
+    @wraps(original)
+    def step(scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        token = _stepping_scaler.set(scaler)
+        try:
+            return original(scaler, *args, **kwargs)
+        finally:
+            _stepping_scaler.reset(token)
+
+    torch.amp.GradScaler._maybe_opt_step = step  # type: ignore[method-assign,assignment]
+
+
+def scale_of_stepping_scaler() -> Tensor | None:
+    return None if (scaler := _stepping_scaler.get()) is None else scaler._scale

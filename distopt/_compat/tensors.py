@@ -12,8 +12,13 @@ from torch import Tensor
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_with_path as tree_map_with_path
 
 from distopt._compat.dtensor import local_tensor
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:

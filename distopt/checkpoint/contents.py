@@ -149,7 +149,7 @@ class Contents:
                 else:
                     self._add_field(key, state.of(field), plain(flat), own)
             if state.known:
-                self._add(f"{STATE}{name}.step", rest["step"], own, state.spread if state.expert else None)
+                self._add(f"{STATE}{name}.step", rest["step"], own, state.spread if state.namesake else None)
             elif own or (state.writes() if state.sharded else self._turn(param.nbytes, state.spread)):
                 encode = partial(values.encode, rest, f"The optimizer's state of {name}")
                 self.parts.add_value(self._key(PACKED + name, own, state.spread), encode)
@@ -185,7 +185,7 @@ class Contents:
         optional = {"coded": self._coded, "counted": self.engine.state.rounds_by_count}
         optional |= {
             "experts": self._experts,
-            "batches": self.drifts and list(self.engine.context.policy.batches),
+            "batches": self.drifts and list(self.engine.context.split.batches),
         }
         return {
             "model": list(self.names.keys),

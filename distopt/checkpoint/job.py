@@ -127,14 +127,9 @@ class Ranks:
             everyone = self.control.exchange(
                 (message, told), f"the other ranks to {self.action} a checkpoint"
             )
-        messages = [message for message, _ in everyone]
-        for message in filter(None, messages):
-            ranks = [
-                rank
-                for rank, other in zip(self.control.group.ranks, messages, strict=True)
-                if other == message
-            ]
-            where = f"On {format_ranks(ranks)}: " * (len(ranks) < self.size)
+        if complaint := self.control.first_complaint([message for message, _ in everyone]):
+            message, ranks = complaint
+            where = f"On {format_ranks(ranks)}: " if len(ranks) < self.size else ""
             try:
                 raise CheckpointError(where + message) from (
                     None if isinstance(cause, DistoptError) else cause

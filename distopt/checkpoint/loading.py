@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distopt._compat.dtensor import local_tensor, origin
 from distopt.checkpoint import folder
-from distopt.checkpoint.background import background_of
+from distopt.checkpoint.background import Background, background_of
 from distopt.checkpoint.folder import METADATA, Manifest
 from distopt.checkpoint.job import Names, Ranks, require_wrapped
 from distopt.checkpoint.places import Location, as_path
@@ -40,12 +40,16 @@ def load(path: Location, model: nn.Module, optimizer: DistributedOptimizer) -> L
             fit the model and the optimizer.
     """
     engine = require_wrapped(optimizer)
-    engine.begin(Op.LOAD)
+    with engine.collective(Op.LOAD):
+        return _load(path, model, engine, background_of(optimizer))
+
+
+def _load(path: Any, model: nn.Module, engine: Engine, background: Background) -> Loaded:
     context = engine.context
     ranks = Ranks(context.control, context.all_or_nothing, "load")
 
     def find() -> Manifest:
-        background_of(optimizer).finish()
+        background.finish()
         engine.state.require_closed_window("distopt.load()")
         return folder.read_manifest(as_path(path, "path"))
 
@@ -80,7 +84,7 @@ class _Restorer:
         self.names = names = Names(model, engine)
         rank = context.rank if manifest.world_size == context.size else None
         # Replicas that have drifted can only go on apart where the same ranks make up each.
-        alike = reader.read(INFO).get("batches", []) == list(context.policy.batches)
+        alike = reader.read(INFO).get("batches", []) == list(context.split.batches)
         apart = alike and context.chain.apart(manifest.update_count)
         self.view = View(reader, manifest.world_size, rank, apart, context.rank)
         info = self.view.info

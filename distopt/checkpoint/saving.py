@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from distopt.checkpoint import folder
-from distopt.checkpoint.background import PendingSave, background_of, wait_for_saves_into
+from distopt.checkpoint.background import Background, PendingSave, background_of, wait_for_saves_into
 from distopt.checkpoint.contents import Contents
 from distopt.checkpoint.folder import Manifest
 from distopt.checkpoint.job import Ranks, require_wrapped
@@ -71,8 +71,21 @@ def save(
         CheckpointError: On every rank, if any rank cannot save. Earlier checkpoints stay as they are.
     """
     engine = require_wrapped(optimizer)
-    engine.begin(Op.SAVE)
-    context, background = engine.context, background_of(optimizer)
+    with engine.collective(Op.SAVE):
+        return _save(root, model, engine, background_of(optimizer), extra, rank_extra, keep, blocking)
+
+
+def _save(
+    root: Any,
+    model: nn.Module,
+    engine: Engine,
+    background: Background,
+    extra: Any,
+    rank_extra: Any,
+    keep: int | None,
+    blocking: bool,
+) -> Any:
+    context = engine.context
     ranks = Ranks(context.control, context.all_or_nothing, "save")
 
     def check() -> Contents:

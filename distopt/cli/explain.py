@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -11,7 +11,7 @@ from distopt.cli.user_code import FUNCTION, Function, optimizer_option
 
 if TYPE_CHECKING:
     from distopt.meta import Chain
-    from distopt.strategy import Strategy
+    from distopt.strategy import Resolution, Strategy
 
 
 def chain_for(strategy: "Strategy", world_size: int, nproc_per_node: int | None = None) -> "Chain":
@@ -72,7 +72,7 @@ def explain(
         if model is not None:
             from distopt.cli.dry_run import dry_run
 
-            run = dry_run(chain.job.resolution, model, optimizer, device)
+            run = dry_run(cast("Resolution", chain.job.resolution), model, optimizer, device)
     if as_json:
         click.echo(json.dumps(_report(chain) | {"model": run and run.figures()}))
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distopt.functional.rules import Group, Rule
-from distopt.functional.update import States, Update, in_memory_order, scaling_on
+from distopt.functional.update import StateForm, States, Update, in_memory_order, scaling_on
 from distopt.kernels import select
 from distopt.kernels.checks import DTYPES, expect_like
 from distopt.kernels.coded import Coded, StateColumn
@@ -16,15 +16,32 @@ from distopt.kernels.compact import Storage, origin
 from distopt.kernels.interface import ArgumentError, Batch, Compact
 
 
-def _coded_like(param: Tensor, state_format: str, name: str) -> Coded:
-    like = torch.empty_like(param, device="meta")
-    real = torch.view_as_real(like) if like.is_complex() else like
+class _CodedForm(StateForm):
+    def __init__(self, state_format: str) -> None:
+        self._format = state_format
 
-    def view(flat: Tensor) -> Tensor:
-        reals = flat.as_strided(real.shape, real.stride())
-        return torch.view_as_complex(reals) if like.is_complex() else reals
+    def fits(self, value: Any, param: Tensor) -> bool:
+        if not isinstance(value, Coded) or (value.shape, value.device) != (param.shape, param.device):
+            return False
+        return all(
+            size < 2 or a == b for size, a, b in zip(param.shape, value.stride(), param.stride(), strict=True)
+        )
 
-    return Coded(StateColumn.zeros(state_format, name, real.numel(), param.device), view)
+    def new(self, name: str, param: Tensor, fill: float) -> Tensor:
+        like = torch.empty_like(param, device="meta")
+        real = torch.view_as_real(like) if like.is_complex() else like
+
+        def view(flat: Tensor) -> Tensor:
+            reals = flat.as_strided(real.shape, real.stride())
+            return torch.view_as_complex(reals) if like.is_complex() else reals
+
+        column = StateColumn.zeros(self._format, name, real.numel(), param.device)
+        column.fill(fill)
+        return Coded(column, view)
+
+    def adopted(self, name: str, param: Tensor, given: Any, step: Tensor) -> Any:
+        """State is plain after a load."""
+        return self.new(name, param, 0.0).copy_(given)
 
 
 class CompactUpdate(Update):
@@ -34,38 +51,15 @@ class CompactUpdate(Update):
         self, rule: Rule, group: Group, kernel: str, state_format: str, positions: Mapping[int, int]
     ) -> None:
         super().__init__(rule, group, kernel)
-        self.state_format, self._positions = state_format, positions
+        self.state_format, self._positions, self.form = state_format, positions, _CodedForm(state_format)
 
     def complete(self, params: list[Tensor], states: States) -> None:
-        """Also encodes state that is plain, as after a load."""
-        initial = self.rule.state({**self.group, **vars(self.options)})
         for param in params:
             if param.dtype.to_real() not in DTYPES or param.dtype.to_real() == torch.float64:
                 raise ArgumentError(
                     f"A parameter is {param.dtype}, and `state` works in fp32. Leave that argument out."
                 )
-            entry = states.setdefault(param, {})
-            unfit = [name for name in initial if not self._fits(entry.get(name), param)]
-            if unfit or not isinstance(entry.get("step"), Tensor):
-                imported = self.rule.import_state(entry)
-                entry.clear()
-                entry.update(imported, step=imported["step"].to(param.device))
-            for name in unfit:
-                given, entry[name] = entry.get(name), _coded_like(param, self.state_format, name)
-                if given is not None:
-                    entry[name].copy_(given)
-                elif name == "momentum_buffer":
-                    entry["step"].zero_()  # The first gradient enters undamped, whenever it comes.
-                else:
-                    entry[name].column.fill(initial[name])
-
-    @staticmethod
-    def _fits(value: Any, param: Tensor) -> bool:
-        if not isinstance(value, Coded) or (value.shape, value.device) != (param.shape, param.device):
-            return False
-        return all(
-            size < 2 or a == b for size, a, b in zip(param.shape, value.stride(), param.stride(), strict=True)
-        )
+        super().complete(params, states)
 
     def _step(self, params: list[Tensor], grads: list[Tensor], states: States, scalars: list[Any]) -> None:
         for number, (param, grad) in enumerate(zip(params, grads, strict=True)):

@@ -5,11 +5,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from distopt.functional.update import States, Update, in_memory_order, scaling_on
+from distopt.functional.rules import RowWiseAdagradRule
+from distopt.functional.update import StateForm, States, Update, in_memory_order, scaling_on
 from distopt.kernels.base import count_step
 from distopt.kernels.checks import expect_like
 from distopt.kernels.interface import ArgumentError, RowWiseOptions
 from distopt.kernels.rowwise import row_width, update_rows
+from distopt.kernels.touched import taken
 
 
 def require_rows(name: str, param: Tensor) -> None:
@@ -21,18 +23,24 @@ def require_rows(name: str, param: Tensor) -> None:
         )
 
 
+class _SumsOfRows(StateForm):
+    def fits(self, value: Any, param: Tensor) -> bool:
+        return isinstance(value, Tensor) and (value.device, value.dtype) == (param.device, _dtype(param))
+
+    def new(self, name: str, param: Tensor, fill: float) -> Tensor:
+        shape = RowWiseAdagradRule().state_shape(param.shape)
+        return torch.full(shape, fill, dtype=_dtype(param), device=param.device)
+
+    def adopted(self, name: str, param: Tensor, given: Any, step: Tensor) -> Any:
+        return given.to(param.device, _dtype(param))
+
+
+def _dtype(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
 class RowWiseUpdate(Update):
-    def complete(self, params: list[Tensor], states: States) -> None:
-        (fill,) = self.rule.state(self.group).values()
-        for param in params:
-            entry = states.setdefault(param, {})
-            if not isinstance(entry.get("step"), Tensor):
-                entry.update(self.rule.import_state(entry))
-            shape, dtype = self.rule.state_shape(param.shape), torch.promote_types(param.dtype, torch.float32)
-            sums = (
-                entry["sum"] if "sum" in entry else torch.full(shape, fill, dtype=dtype, device=param.device)
-            )
-            entry.update(sum=sums.to(param.device, dtype), step=entry["step"].to(param.device))
+    form = _SumsOfRows()
 
     def _step(self, params: list[Tensor], grads: list[Tensor], states: States, scalars: list[Any]) -> None:
         for number, (param, grad) in enumerate(zip(params, grads, strict=True)):
@@ -51,9 +59,6 @@ class RowWiseUpdate(Update):
                 update_rows(options, table, None, rows, sums, step, scaling, listed=False)
                 continue
             grad = grad.coalesce()
-            index = grad.indices()[0]
-            weights, own = param[index].reshape(-1, width), sums[index]
-            update_rows(
-                options, weights, None, grad.values().reshape(-1, width), own, step, scaling, listed=True
-            )
-            param[index], sums[index] = weights.view(-1, *param.shape[1:]), own
+            rows = grad.values().reshape(-1, width)
+            with taken(grad.indices()[0], param, sums) as (weights, own):
+                update_rows(options, weights.view(-1, width), None, rows, own, step, scaling, listed=True)

@@ -166,17 +166,13 @@ def _norm(tensor: Tensor) -> Tensor:
 def _lars(
     w: Tensor, g: Tensor, state: Tensors, t: Tensor, o: Tensors, flags: Flags
 ) -> tuple[Tensor, Tensors]:
-    lr, decay = o["lr"], o["weight_decay"]
-    d = g + formulas.decay(w, decay)
+    lr, decay, r = o["lr"], o["weight_decay"], torch.ones_like(t)
     if flags["adapt"]:
-        d = d * formulas.lars_ratio(
+        r = formulas.lars_ratio(
             _norm(w), _norm(g), lr, o["trust_coeff"], decay, o["trust_eps"], flags["trust_clip"]
         )
-    inside = flags["lr_in_momentum"]
-    d, state = formulas.with_momentum(
-        lr * d if inside else d, state, t, o["momentum"], o["dampening"], flags["nesterov"]
-    )
-    return w - (d if inside else lr * d), state
+    u = g + formulas.decay(w, decay)
+    return formulas.lars(w, u, state, t, r, o, flags["nesterov"], flags["lr_in_momentum"])
 
 
 def _lamb(
@@ -184,7 +180,7 @@ def _lamb(
 ) -> tuple[Tensor, Tensors]:
     state = formulas.adam_moments(g, state, o["beta1"], o["beta2"])
     u = formulas.adam_direction(state, t, o["beta1"], o["beta2"], o["eps"], flags["bias_correction"])
-    u = u + formulas.decay(w, o["weight_decay"])
+    u, r = u + formulas.decay(w, o["weight_decay"]), torch.ones_like(t)
     if flags["adapt"]:
-        u = u * formulas.lamb_ratio(_norm(w), _norm(u), o["trust_coeff"], o["trust_eps"], flags["trust_clip"])
-    return w - o["lr"] * u, state
+        r = formulas.lamb_ratio(_norm(w), _norm(u), o["trust_coeff"], o["trust_eps"], flags["trust_clip"])
+    return formulas.lamb(w, u, r, o["lr"]), state

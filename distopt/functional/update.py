@@ -34,35 +34,56 @@ def check_implementation(group: Group, kernel: str) -> None:
         raise ArgumentError(f"{other} does not support `differentiable`. Drop one of them.")
 
 
+class StateForm:
+    """What a parameter's state tensors are like. These are as in torch.optim."""
+
+    def fits(self, value: Any, param: Tensor) -> bool:
+        return isinstance(value, Tensor) and _kind(value) == _kind(param)
+
+    def new(self, name: str, param: Tensor, fill: float) -> Tensor:
+        return torch.full_like(
+            param, complex(fill, fill) if param.is_complex() else fill, requires_grad=False
+        )
+
+    def adopted(self, name: str, param: Tensor, given: Any, step: Tensor) -> Any:
+        """From a value that does not fit. If it stays unfit, the kernel says why."""
+        if name == "sum" and isinstance(given, Tensor) and step == 0:
+            # Adagrad's sums exist from the start, and the model may have been moved or cast since.
+            return given.to(param.device, param.dtype)
+        return given.to(param.device) if isinstance(given, Tensor) and param.dim() == 0 else given
+
+
+_PLAIN = StateForm()
+
+
 @ops.never_compiled
-def complete_state(rule: Rule, group: Group, params: list[Tensor], states: States) -> None:
+def complete_state(
+    rule: Rule, group: Group, params: list[Tensor], states: States, form: StateForm = _PLAIN
+) -> None:
     """Give each parameter what its state lacks. Some callers, such as ZeRO, write foreign state directly."""
     initial = rule.state(group)
     for param in params:
         entry = states.setdefault(param, {})
-        step = entry.get("step")
-        if isinstance(step, Tensor) and _kind(step) == (torch.float32, param.device, torch.strided):
-            tensors = [entry.get(name) for name in initial]
-            if step.dim() == 0 and all(isinstance(x, Tensor) and _kind(x) == _kind(param) for x in tensors):
-                continue
+        step, unfit = entry.get("step"), [name for name in initial if not form.fits(entry.get(name), param)]
+        counts = isinstance(step, Tensor) and _kind(step) == (torch.float32, param.device, torch.strided)
+        if counts and entry["step"].dim() == 0 and not unfit:
+            continue
         imported = rule.import_state(entry)
         entry.clear()
         entry.update(imported, step=imported["step"].to(param.device))
-        for name, value in initial.items():
-            if name not in entry:
-                fill = complex(value, value) if param.is_complex() else value
-                entry[name] = torch.full_like(param, fill, requires_grad=False)
-                if name == "momentum_buffer":
-                    entry["step"].zero_()  # The first gradient enters undamped, whenever it comes.
-            elif name == "sum" and isinstance(entry[name], Tensor) and imported["step"] == 0:
-                # Adagrad's sums exist from the start, and the model may have been moved or cast since.
-                entry[name] = entry[name].to(param.device, param.dtype)
-            elif isinstance(entry[name], Tensor) and param.dim() == 0:
-                entry[name] = entry[name].to(param.device)
+        for name in unfit:
+            if name in entry:
+                entry[name] = form.adopted(name, param, entry[name], imported["step"])
+                continue
+            entry[name] = form.new(name, param, initial[name])
+            if name == "momentum_buffer":
+                entry["step"].zero_()  # The first gradient enters undamped, whenever it comes.
 
 
 class Update:
     """Reads and validates the group's options when it is made."""
+
+    form = _PLAIN
 
     def __init__(self, rule: Rule, group: Group, kernel: str = "auto") -> None:
         self.rule, self.group, self.kernel = rule, group, kernel
@@ -94,7 +115,7 @@ class Update:
     def complete(self, params: list[Tensor], states: States) -> None:
         """Give each parameter what its state lacks."""
         # The options as they were read: a momentum tensor that holds 0 starts no buffer.
-        complete_state(self.rule, {**self.group, **vars(self.options)}, params, states)
+        complete_state(self.rule, {**self.group, **vars(self.options)}, params, states, self.form)
 
     def _step(self, params: list[Tensor], grads: list[Tensor], states: States, scalars: list[Any]) -> None:
         # Looking at each entry first would cost more than updating a small tensor does.

@@ -59,12 +59,12 @@ def require_fit(accelerator: Accelerator, chain: Chain) -> None:
             "options in TrainingArguments, or in the optimizer that you pass to prepare().",
         )
     _shared.require_fit(chain, "set gradient_accumulation_steps={steps}", accelerator.scaler is not None)
-    if policy.loss_scaled and accelerator.scaler_handler is not None:
+    if chain.loss_scale() and accelerator.scaler_handler is not None:
         raise job.refusal(
             "precision.loss_scale",
             "this replaces the GradScaler, so GradScalerKwargs would do nothing. Move its options here.",
         )
-    if policy.fixed_in_backward and accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"):
+    if policy.schedule.fixed_in_backward and accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"):
         raise job.refusal(
             "overlap",
             "with `sync_each_batch`, the first micro-batch's backward would make the update. Turn that off, "

@@ -59,13 +59,13 @@ def require_fit(package: Package, trainer: Trainer, chain: Chain) -> None:
     _shared.require_fit(chain, "set accumulate_grad_batches={steps}", trainer.scaler is not None)
     if trainer.gradient_clip_algorithm != "value":
         _shared.require_clipping_fits(chain, "gradient_clip_val", trainer.gradient_clip_val)
-    elif trainer.gradient_clip_val and policy.fixed_in_backward:
+    elif trainer.gradient_clip_val and policy.schedule.fixed_in_backward:
         raise chain.job.refusal(
             "overlap",
             "the Trainer clips by value after backward, and with `into: backward` the update is made by "
             "then. Use `overlap: {into: auto}`, or move the limit to the strategy's `clip.max_value`.",
         )
-    if policy.loss_scaled and (len(trainer.optimizers) > 1 or package.is_overridden("backward", module)):
+    if chain.loss_scale() and (len(trainer.optimizers) > 1 or package.is_overridden("backward", module)):
         raise chain.job.refusal(
             "precision.loss_scale",
             "it has to start each backward, and so needs a single optimizer and Lightning's own "

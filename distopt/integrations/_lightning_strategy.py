@@ -62,7 +62,7 @@ class TrainerStrategy(DDPStrategy):
 
     @property
     def _loss_scaled(self) -> bool:
-        return bool(self._live) and _shared.chain_of(self._live[0]).policy.loss_scaled
+        return bool(self._live) and _shared.chain_of(self._live[0]).loss_scale() is not None
 
     def configure_ddp(self) -> None:
         """The module stays plain: DDP's buckets would hold the whole gradient, whatever the strategy."""

@@ -108,7 +108,7 @@ def require_fit(chain: Chain, accumulation: str, has_scaler: bool) -> None:
     """Refuse the stages that no framework can run. `accumulation` says how to accumulate `{steps}` there."""
     job, policy = chain.job, chain.policy
     if job.having("accumulate"):
-        steps = max(chain.accumulation(index).steps for index in range(policy.size))
+        steps = max(own.steps for own in policy.accumulations)
         raise job.refusal(
             "accumulate",
             "the framework's loop counts the micro-batches, for its scheduler and checkpoints too. Remove "
@@ -122,7 +122,7 @@ def require_fit(chain: Chain, accumulation: str, has_scaler: bool) -> None:
             "the ranks would differ, and the framework saves the first one's weights and state for all. "
             "Remove this block, or use distopt.wrap() and distopt.save() in a loop of your own.",
         )
-    if has_scaler and policy.fixed_in_backward:
+    if has_scaler and policy.schedule.fixed_in_backward:
         raise job.refusal(
             "overlap",
             "the GradScaler of fp16 has to check the whole gradient, and with `into: backward` the first "
@@ -142,7 +142,7 @@ def require_clipping_fits(chain: Chain, setting: str, max_norm: float | None) ->
     if max_norm is None or max_norm <= 0:
         return
     job = chain.job
-    if chain.policy.fixed_in_backward:
+    if chain.policy.schedule.fixed_in_backward:
         raise job.refusal(
             "overlap",
             f"the Trainer clips at {setting}={max_norm}, which needs the whole gradient, and with "
@@ -163,7 +163,8 @@ def accumulating(optimizers: Iterable[DistributedOptimizer]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers:
             chain = chain_of(optimizer)
-            if chain.policy.fixed_in_backward or not chain.policy.shards_gradients:
+            lean = any(stage.shards_gradients for stage in chain.stages)
+            if chain.policy.schedule.fixed_in_backward or not lean:
                 stack.enter_context(optimizer.no_sync())
         yield
 
@@ -173,5 +174,5 @@ def scaled_backward(optimizer: DistributedOptimizer, loss: Tensor, /, *args: Any
 
     A framework divides each loss itself, so its passes must add up; `optimizer.backward` would average them.
     """
-    with engine_of(optimizer).loss_scaled() as scale:
+    with engine_of(optimizer).scaled_pass() as scale:
         (loss * scale).backward(*args, **kwargs)

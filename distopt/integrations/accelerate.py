@@ -106,7 +106,7 @@ class DistoptAccelerator(accelerate.Accelerator):
             self._strategy = overridden(self._strategy, {"sync_buffers": False})
         self._chain = Chain(_shared.foresee(self._strategy))
         _huggingface.require_fit(self, self._chain)
-        if self._chain.policy.loss_scaled:
+        if self._chain.loss_scale():
             self.scaler = None
         # Unlike `_models`, this outlives the free_memory() with which a Trainer begins each train().
         self._seen: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
@@ -205,7 +205,7 @@ class DistoptAccelerator(accelerate.Accelerator):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        if not (self._chain.policy.loss_scaled and self._optimizers):
+        if not (self._chain.loss_scale() and self._optimizers):
             super().backward(loss, **kwargs)
             return
         if len(self._optimizers) > 1:
@@ -225,8 +225,8 @@ class DistoptAccelerator(accelerate.Accelerator):
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor | None:
         """As Accelerate's. Under `overlap: {into: backward}`, the norm is None unless `monitor` is on."""
-        policy = self._chain.policy
-        if policy.fixed_in_backward and not policy.monitored and max_norm == math.inf:
+        chain = self._chain
+        if chain.policy.schedule.fixed_in_backward and not chain.observers and max_norm == math.inf:
             return None
         parameters = list(parameters)
         for prepared in self._optimizers if norm_type == 2 and self.sync_gradients else ():
@@ -241,7 +241,7 @@ class DistoptAccelerator(accelerate.Accelerator):
     @contextlib.contextmanager
     def _whole_state(self, on_each_node: bool) -> Iterator[None]:
         """Inside, `state_dict()` is whole on the ranks that write it. Collective under `sharded`."""
-        sharded = self._optimizers if self._chain.policy.sharded else []
+        sharded = self._optimizers if self._chain.policy.ownership.sharded else []
         writers = [0]
         if sharded and on_each_node:
             writers = gather_object([self.process_index] if self.is_local_main_process else [])

@@ -126,7 +126,7 @@ class DistoptStrategy(DDPStrategy):
             wrapped = wrap(model, optimizer, self._strategy)
         self._optimizers.append(weakref.ref(wrapped))
         _idle.release({id(param) for param in model.parameters() if param not in others})
-        if _shared.chain_of(wrapped).policy.loss_scaled:
+        if _shared.chain_of(wrapped).loss_scale():
             vars(self.precision)["scaler"] = None
             # Set on the instance, since Fabric forbids `loss.backward()` once `backward` is overridden.
             vars(self)["backward"] = self._scaled_backward
@@ -168,6 +168,9 @@ class DistoptStrategy(DDPStrategy):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Under `sharded` this is collective, and only the first rank gets the state."""
-        if isinstance(optimizer, DistributedOptimizer) and not _shared.chain_of(optimizer).policy.sharded:
+        if (
+            isinstance(optimizer, DistributedOptimizer)
+            and not _shared.chain_of(optimizer).policy.ownership.sharded
+        ):
             return optimizer.state_dict()
         return super().get_optimizer_state(optimizer)

@@ -19,6 +19,7 @@ from distopt.kernels import select
 from distopt.meta import STAGE_STATE, Chain, Job
 from distopt.meta.stage import Recipe, Workload
 from distopt.optim.base import KernelOptimizer
+from distopt.optimizer_block import build_optimizer
 from distopt.plan import ParamSpec
 from distopt.runtime import (
     PROGRESS,
@@ -26,14 +27,12 @@ from distopt.runtime import (
     Shard,
     Source,
     agree_on_strategy,
-    build_optimizer,
     cluster,
     named_parameters,
     require_same_work,
     together,
     unwrap,
 )
-from distopt.strategy.schema import Settings
 from distopt.transport import Control, Group
 
 __all__ = ["build_oss"]
@@ -69,7 +68,7 @@ def build_oss(model: nn.Module, strategy: Source, *, process_group: dist.Process
         raise StrategyError(
             "OSS needs a process group. Start the script with torchrun, or use distopt.wrap()."
         )
-    control = Control(Group(team.ranks, team.index, "gloo", Settings.model_fields["timeout_s"].default))
+    control = Control(Group(team.ranks, team.index, "gloo", team.timeout_s))
     try:
         job = Job(agree_on_strategy(control, strategy, team, device)[0])
         chain, inventory = together(control, lambda: _prepare(module, job, team.index))

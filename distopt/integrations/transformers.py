@@ -50,7 +50,10 @@ class DistoptTrainer(transformers.Trainer):
         _huggingface.require_no_other_engine(vars(self.args))
         super().create_accelerator_and_postprocess()
         strategy = self._strategy
-        if Chain(_shared.foresee(strategy)).policy.fixed_in_backward and "monitor" not in strategy.to_dict():
+        if (
+            Chain(_shared.foresee(strategy)).policy.schedule.fixed_in_backward
+            and "monitor" not in strategy.to_dict()
+        ):
             strategy = overridden(strategy, {"monitor": True})  # For the `grad_norm` in the log.
         if self.args.ddp_broadcast_buffers is False:  # Older Trainers tell Accelerate only in train().
             strategy = overridden(strategy, {"sync_buffers": False})
@@ -71,9 +74,9 @@ class DistoptTrainer(transformers.Trainer):
             )
         _shared.require_clipping_fits(chain, "max_grad_norm", args.max_grad_norm)
         saves_on_signal = getattr(args, "enable_jit_checkpoint", False)  # New in transformers 5.
-        if saves_on_signal and (chain.policy.sharded or chain.policy.fixed_in_backward):
+        if saves_on_signal and (chain.policy.ownership.sharded or chain.policy.schedule.fixed_in_backward):
             raise chain.job.refusal(
-                "sharded" if chain.policy.sharded else "overlap",
+                "sharded" if chain.policy.ownership.sharded else "overlap",
                 "with enable_jit_checkpoint, each rank saves when its own timer ends, and this needs all of "
                 "them to save between the same two updates. Turn that off, and use save_steps.",
             )

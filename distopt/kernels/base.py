@@ -95,25 +95,17 @@ def trust_ratios(options: Options, trust: Trust, squares: Tensor) -> Tensor:
     return torch.where(scalar(trust.adapt, device) != 0, ratios, 1.0) if trust.adapt is not True else ratios
 
 
-def reseed_masters(batch: Batch, found_inf: Tensor | None) -> None:
+@contextmanager
+def updating_masters(batch: Batch, found_inf: Tensor | None) -> Iterator[list[Tensor]]:
+    """The tensors for an operator to update in place: the masters if there are any, or the parameters."""
     for master, param in zip(batch.masters or (), batch.params, strict=False):
         store(master, reseeded(master, param), found_inf)
-
-
-def round_masters(batch: Batch, found_inf: Tensor | None) -> None:
+    yield batch.masters or batch.params
     if batch.masters and found_inf is None:
         ops.foreach_copy_(batch.params, batch.masters)
     elif batch.masters:
         for master, param in zip(batch.masters, batch.params, strict=True):
             store(param, master, found_inf)
-
-
-@contextmanager
-def updating_masters(batch: Batch, found_inf: Tensor | None) -> Iterator[list[Tensor]]:
-    """The tensors for an operator to update in place: the masters if there are any, or the parameters."""
-    reseed_masters(batch, found_inf)
-    yield batch.masters or batch.params
-    round_masters(batch, found_inf)
 
 
 def is_on_host(tensor: Tensor) -> bool:

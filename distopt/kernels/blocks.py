@@ -5,8 +5,9 @@ int16, and says how many of each block's first elements count. The others are ne
 their codes are 0. All other tensors are flat, and have `BLOCK` elements for each block.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,16 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def new_blocks(count: int, device: torch.device) -> Tensor:
     return torch.empty((count, BLOCK_BYTES), dtype=torch.int8, device=device)
+
+
+def filled_blocks(spans: Iterable[tuple[int, int]], size: int, device: torch.device) -> Tensor:
+    """For a buffer in which only these spans count. Each begins a block."""
+    filled = np.zeros(size // BLOCK, np.int16)
+    for start, stop in spans:
+        filled[start // BLOCK : stop // BLOCK] = BLOCK
+        if stop % BLOCK:
+            filled[stop // BLOCK] = stop % BLOCK
+    return torch.from_numpy(filled).to(device, non_blocking=True)
 
 
 def _rows(flat: Tensor) -> Tensor:

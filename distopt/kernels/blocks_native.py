@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from distopt.kernels import _native
 from distopt.kernels.blocks import Codec
-from distopt.kernels.native import CODED_FORMATS, NativeKernel
+from distopt.kernels.native import NativeKernel
 from distopt.plan import BLOCK
 
 # As in csrc/span.h.
+_FORMATS = {torch.float32: 0, torch.bfloat16: 2, torch.float16: 3}
 _ENCODE, _ADD_UP, _TAKE_EDITS, _ENCODE_CHANGE, _ADD_CHANGE = range(5)
 
 
@@ -27,9 +29,7 @@ class NativeCodec(Codec):
     ) -> None:
         addresses = {name: tensor.data_ptr() for name, tensor in others.items()}
         how = self._kernel.how()[1:]
-        _native.code(
-            *how, task, CODED_FORMATS[values.dtype], count, values.data_ptr(), list(factors), **addresses
-        )
+        _native.code(*how, task, _FORMATS[values.dtype], count, values.data_ptr(), list(factors), **addresses)
 
     def encode(self, values: Tensor, filled: Tensor, blocks: Tensor) -> None:
         self._run(_ENCODE, len(blocks), values, filled=filled, blocks=blocks)

@@ -1,7 +1,8 @@
 """State in a compact form, which users and torch.optim see as an ordinary fp32 tensor."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +14,41 @@ from distopt.kernels import compact
 from distopt.kernels.compact import GROUP
 
 
-class Column(Protocol):
-    """A flat run of values. A slice of it begins at a multiple of `GROUP`."""
+class Column:
+    """A flat run of values. This one stores them as they are. A slice begins at a multiple of `GROUP`."""
 
     stored: Tensor
+    """As a kernel takes them."""
+    scales: Tensor | None = None
+    """Of 8-bit codes."""
 
-    def __getitem__(self, part: slice) -> "Column": ...
+    def __init__(self, stored: Tensor) -> None:
+        self.stored = stored
 
+    def __getitem__(self, part: slice) -> "Column":
+        return Column(self.stored[part])
+
+    def tensor(self) -> Tensor:
+        """As anything but a kernel takes them. Writes to it reach the column."""
+        return self.stored
+
+    def fill(self, value: float) -> None:
+        self.stored.fill_(value)
+
+
+class CompactColumn(Column, ABC):
+    def tensor(self) -> Tensor:
+        return Coded(self)
+
+    @abstractmethod
     def read(self) -> Tensor:
         """A new fp32 tensor."""
 
+    @abstractmethod
     def write(self, values: Tensor) -> None: ...
 
 
-class StateColumn:
+class StateColumn(CompactColumn):
     def __init__(self, stored: Tensor, scales: Tensor | None, signed: bool) -> None:
         self.stored, self.scales, self.signed = stored, scales, signed
 
@@ -54,7 +76,7 @@ class StateColumn:
             self.scales.copy_(scales)
 
     def fill(self, value: float) -> None:
-        """As `write` of that value everywhere."""
+        """As `write` of that value everywhere, which would take many times the column's memory."""
         one = torch.full((1,), value, dtype=torch.float32, device="cpu")
         stored, scale = compact.encode(one, self.stored.dtype, self.signed, None)
         self.stored.fill_(stored.item())
@@ -62,7 +84,7 @@ class StateColumn:
             self.scales.fill_(scale.item())
 
 
-class PackedColumn:
+class PackedColumn(CompactColumn):
     """Master weights. Writing sets only their low bits, so the weights have the last word."""
 
     def __init__(self, stored: Tensor, weights: Tensor) -> None:
@@ -88,12 +110,12 @@ def _whole(flat: Tensor) -> Tensor:
 class Coded(Tensor):
     """A column, or a view of one. Each operator decodes it, and one that writes to it encodes it again."""
 
-    column: Column
+    column: CompactColumn
     viewer: Callable[[Tensor], Tensor]
     """From the column's values to this view of them."""
     __torch_function__ = autograd.no_torch_function  # type: ignore[assignment]
 
-    def __new__(cls, column: Column, viewer: Callable[[Tensor], Tensor] = _whole) -> "Coded":
+    def __new__(cls, column: CompactColumn, viewer: Callable[[Tensor], Tensor] = _whole) -> "Coded":
         view = viewer(torch.empty(len(column.stored), dtype=torch.float32, device="meta"))
         like = column.stored.new_empty(0, dtype=view.dtype)
         self: Any = autograd.tensor_without_storage(cls, view.shape, view.stride(), like)
@@ -137,7 +159,7 @@ class Coded(Tensor):
         first, kwargs = args[0], kwargs or {}
         if func.is_view and isinstance(first, Coded):
             return first._views(lambda values: func(values, *args[1:], **kwargs))
-        flats: dict[Column, Tensor] = {}  # Views of one column share its values, so no write is lost.
+        flats: dict[CompactColumn, Tensor] = {}  # Views of one column share its values, so no write is lost.
         originals: dict[int, tuple[Coded, Tensor]] = {}
 
         def open_(value: Any) -> Any:

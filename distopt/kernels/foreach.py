@@ -120,7 +120,7 @@ class _Run:
         return x if is_zero(weight_decay) else self.plus(x, weight_decay, self.w)
 
 
-def runs_of(batch: Batch) -> Iterator[slice]:
+def _ranges(batch: Batch) -> Iterator[slice]:
     limit = _RUN_ON_CPU if batch.params[0].is_cpu else _RUN_ON_DEVICE
     start = size = 0
     for stop, param in enumerate(batch.params, 1):
@@ -131,7 +131,7 @@ def runs_of(batch: Batch) -> Iterator[slice]:
 
 
 def _runs(options: Options, batch: Batch, scaling: Scaling) -> Iterator[_Run]:
-    return (_Run(options, batch, scaling, rows) for rows in runs_of(batch))
+    return (_Run(options, batch, scaling, rows) for rows in _ranges(batch))
 
 
 def _accumulate(options: AdamOptions | AdagradOptions, run: _Run, g: Tensors) -> None:

@@ -111,6 +111,28 @@ def damped(t: Tensor, momentum: Tensor, dampening: Tensor) -> Tensor:
     return 1 - dampening * ((t != 1) & (momentum != 0))
 
 
+def lars(
+    w: Tensor,
+    u: Tensor,
+    state: State,
+    t: Tensor,
+    r: Tensor,
+    o: dict[str, Tensor],
+    nesterov: bool,
+    lr_in_momentum: bool,
+) -> tuple[Tensor, State]:
+    """u is the gradient with its decay, r the trust ratio, and `o` has SGD's options by name."""
+    lr = o["lr"]
+    d = lr * r * u if lr_in_momentum else r * u
+    d, state = with_momentum(d, state, t, o["momentum"], o["dampening"], nesterov)
+    return w - (d if lr_in_momentum else lr * d), state
+
+
+def lamb(w: Tensor, u: Tensor, r: Tensor, lr: Tensor) -> Tensor:
+    """u is Adam's or Adagrad's direction with the decay, and r the trust ratio."""
+    return w - lr * r * u
+
+
 def lars_ratio(
     w_norm: Tensor, g_norm: Tensor, lr: Tensor, coeff: Tensor, weight_decay: Tensor, eps: Tensor, clip: bool
 ) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -91,19 +91,6 @@ class Compact:
     """Of the state, if that is 8-bit codes."""
 
 
-class Outbox(NamedTuple):
-    """The arguments of a codec's `take_edits` and `encode_change`, for an update that does both in its pass.
-
-    The batch's `params` are parts of `exact`, which each begin at a block. Only their blocks are written.
-    """
-
-    weights: Tensor
-    exact: Tensor
-    shown: Tensor
-    blocks: Tensor
-    filled: Tensor
-
-
 @dataclass
 class Batch:
     """Tensors on one device that share options. Each list has one entry per tensor, and one dtype.
@@ -134,13 +121,6 @@ class Batch:
     copies: list[list[Tensor]] = field(default_factory=list)
     """Lists like `params`, to which the new weights are written too."""
     compact: Compact | None = None
-    outbox: Outbox | None = None
-
-    def part(self, rows: slice) -> "Batch":
-        """Of a batch that is not compact, and without `addends` and `copies`."""
-        state = {name: column[rows] for name, column in self.state.items()}
-        masters = None if self.masters is None else self.masters[rows]
-        return Batch(self.params[rows], self.grads[rows], state, self.steps[rows], masters)
 
 
 @dataclass(frozen=True)
@@ -158,7 +138,7 @@ class Kernel(ABC):
 
     name: str
     fuses = False
-    """It takes a batch's `addends`, `copies` and `outbox`. Give none to any other kernel."""
+    """It takes a batch's `addends` and `copies`. Give neither to any other kernel."""
     widens = False
     """It also takes `grads` of the weights' dtype beside `masters`."""
 

@@ -33,7 +33,6 @@ _UPDATE, _MEASURE, _ADAPT, _COUNT = 1, 2, 4, 16
 _GRADS = 2
 _STATES = {torch.float32: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 3}
 
-CODED_FORMATS = {torch.float32: 0, torch.bfloat16: 2, torch.float16: 3}
 
 _CPU = torch.device("cpu")
 
@@ -123,8 +122,6 @@ class NativeKernel(Kernel):
             numbers["grad_scale"] = scaling.grad_scale
         if batch.addends or batch.copies:
             numbers.update(addends=batch.addends, weights=batch.factors, copies=batch.copies)
-        if batch.outbox:
-            numbers["outbox"] = (CODED_FORMATS[batch.outbox.exact.dtype], *map(Tensor.data_ptr, batch.outbox))
         how = (*self.how(), _RULES[type(options)], passes)
         state = [batch.state[name] for name in names] + [None] * (3 - len(names))
         if batch.compact:
@@ -145,7 +142,7 @@ class NativeKernel(Kernel):
             if not batch.params[0].is_cpu:
                 device = batch.params[0].device
                 raise ArgumentError(f"The native kernel cannot update tensors on {device}. Use kernel auto.")
-            if batch.addends or batch.copies or batch.outbox:
+            if batch.addends or batch.copies:
                 raise ArgumentError(
                     "Addends and copies must be dense, and like the gradients and the weights."
                 )

@@ -99,17 +99,16 @@ class ReferenceKernel(AtenKernel):
         device = batch.params[0].device
         o, decay = _scalars(options, device), scalar(trust.weight_decay, device)
         for index, slot in enumerate(_slots(options, batch, scaling)):
-            w, r, lr = slot.w, ratios[index], self._lr(options, o, slot.t)
+            w, r = slot.w, ratios[index]
             u = self._direction(options, o, slot) + self.math.decay(w, decay)
-            if not isinstance(options, SGDOptions):
-                slot.store_weight(w - lr * r * u)
-                continue
-            d = lr * r * u if trust.lr_in_momentum else r * u
-            d, state = self.math.with_momentum(
-                d, slot.state(), slot.t, o["momentum"], o["dampening"], options.nesterov
-            )
-            slot.store_state(state)
-            slot.store_weight(w - d if trust.lr_in_momentum else w - lr * d)
+            if isinstance(options, SGDOptions):
+                w, state = self.math.lars(
+                    w, u, slot.state(), slot.t, r, o, options.nesterov, trust.lr_in_momentum
+                )
+                slot.store_state(state)
+            else:
+                w = self.math.lamb(w, u, r, self._lr(options, o, slot.t))
+            slot.store_weight(w)
 
     def _direction(self, options: Options, o: dict[str, Tensor], slot: _Slot) -> Tensor:
         if isinstance(options, AdamOptions):

@@ -1,6 +1,6 @@
 """The meta-optimizers, one to a file, and the chain that a strategy makes of them. No torch on import.
 
-To add one, write its file after the model of ema.py, and give it its place in the order in chain.py.
+To add one, write a file in this folder with a subclass of `Stage`. The chain finds it there.
 """
 
 from distopt.meta.chain import STAGE_STATE, STAGES, Chain

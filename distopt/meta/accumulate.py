@@ -1,14 +1,16 @@
 """Several micro-batches to one update."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from distopt.fields import Block, Count
 from distopt.fields.values import as_word
 from distopt.meta.stage import Stage, Workload, label
-from distopt.plan import Policy
+from distopt.plan import Consumer, Policy
+from distopt.plan.accumulation import Accumulation, LocalAccumulation
 
 
 class AccumulateBlock(Block):
@@ -23,72 +25,29 @@ class AccumulateBlock(Block):
     )
 
 
-class Window(Protocol):
-    """The two places where the runtime can keep a micro-batch that has ended, until the update."""
-
-    def keep_reduced(self) -> None:
-        """In the total of all ranks."""
-
-    def keep_local(self) -> None:
-        """In a sum of this rank's own."""
-
-
-@dataclass(frozen=True)
-class Accumulation:
-    """Every micro-batch is reduced. Without the stage, each is a window by itself."""
-
-    steps: int = 1
-
-    def closes(self, ended: int) -> bool:
-        """Whether the micro-batch after that many ends the window."""
-        return ended + 1 >= self.steps
-
-    def reduces(self, ended: int) -> bool:
-        return True
-
-    def sent_weight(self, of_micro_batch: float, of_window: float) -> float:
-        """The sample weight of what this rank hands to a reduction."""
-        return of_micro_batch
-
-    def keep(self, window: Window) -> None:
-        window.keep_reduced()
-
-
-class LocalAccumulation(Accumulation):
-    """Micro-batches add up on each rank, and the last one reduces them all."""
-
-    def reduces(self, ended: int) -> bool:
-        return self.closes(ended)
-
-    def sent_weight(self, of_micro_batch: float, of_window: float) -> float:
-        return of_window
-
-    def keep(self, window: Window) -> None:
-        window.keep_local()
-
-
 class Accumulate(Stage[AccumulateBlock]):
     key = "accumulate"
     schema = AccumulateBlock
+    position = 20
     per_rank = ("enabled", "steps")
 
-    def shape(self, policy: Policy) -> None:
-        self.steps = [block.steps if block else 1 for block in self.blocks]
-        policy.consumers.append("accumulate")
-        self.equal = len(set(self.steps)) == 1
+    def check_chain(self, stages: Sequence[Stage]) -> None:
+        self._lean = any(stage.shards_gradients for stage in stages)
+
+    def shape(self, policy: Policy) -> Policy:
+        steps = [block.steps if block else 1 for block in self.blocks]
+        self.equal = len(set(steps)) == 1
         if self.block.reduce == "every" and not self.equal:
             raise self.job.refusal(
                 "accumulate.reduce",
                 "`every` reduces after each micro-batch, so all ranks need the same number of them. "
                 "Give all ranks the same `steps`, or use `reduce: last`.",
             )
-        lean = any(own.offload or (own.sharded and own.sharded.stage == 2) for own in self.job.settings)
-        lean |= policy.fsdp
+        lean = self._lean or policy.split.fsdp
         self.every = self.block.reduce == "every" or (self.block.reduce == "auto" and lean and self.equal)
-        self.local = policy.local_window = not self.every and max(self.steps) > 1
-
-    def accumulation(self, index: int) -> Accumulation:
-        return (LocalAccumulation if self.local else Accumulation)(self.steps[index])
+        kind = Accumulation if self.every or max(steps) == 1 else LocalAccumulation
+        consumers = (*policy.consumers, Consumer(self.key))
+        return replace(policy, accumulations=tuple(map(kind, steps)), consumers=consumers)
 
     def check(self, workload: Workload) -> None:
         if workload.comm_hook:

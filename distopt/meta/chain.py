@@ -1,76 +1,66 @@
 """The stages that a strategy turns on, in the library's order, and what they come to together."""
 
+import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
 from distopt.meta import split
-from distopt.meta.accumulate import Accumulate, Accumulation
-from distopt.meta.clip import Clip
-from distopt.meta.compress import Compress
 from distopt.meta.custom import custom_stages
-from distopt.meta.ema import Ema
-from distopt.meta.experts import Experts
-from distopt.meta.job import Job, lookup
-from distopt.meta.lars import Lars
-from distopt.meta.local_sgd import LocalSGD
-from distopt.meta.monitor import Monitor
-from distopt.meta.offload import Offload
-from distopt.meta.overlap import Overlap
-from distopt.meta.precision import Precision
-from distopt.meta.schedules import Schedule
-from distopt.meta.sharded import Sharded, allow_for_hardware
-from distopt.meta.skip_nonfinite import SkipNonfinite
+from distopt.meta.job import Job, Resolution, lookup
+from distopt.meta.sharded import allow_for_hardware
 from distopt.meta.stage import Hardware, Recipe, Stage, Workload
-from distopt.plan import ParamSpec, Policy, Spread
+from distopt.plan import Consumer, ParamSpec, Policy, Split, Spread
 
-if TYPE_CHECKING:
-    from distopt.strategy import Resolution
 
-_ON_GRADIENTS: tuple[type[Stage], ...] = (Experts, Accumulate, Precision, Monitor, SkipNonfinite, Clip)
-_ON_UPDATES: tuple[type[Stage], ...] = (Lars, Sharded, Compress, Overlap, Offload, LocalSGD, Ema)
-STAGES = _ON_GRADIENTS + _ON_UPDATES
+def _built_in() -> tuple[type[Stage], ...]:
+    """The stages that this folder's files define, in their order."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if not module.ispkg:
+            import_module(f"{__package__}.{module.name}")
+    return tuple(sorted((cls for cls in Stage.__subclasses__() if "key" in vars(cls)), key=_position))
+
+
+_position = attrgetter("position")
+STAGES = _built_in()
 STAGE_STATE = frozenset(state.name for stage in STAGES for state in stage.element_state)
 """The names under which a saved state may hold something that is not the optimizer's own."""
 _SAME_EVERYWHERE = ("optimizer", "transport", "bucket_mb", "timeout_s", "unshared", "sync_buffers")
+_BY_TORCH = Consumer("distopt, as always where FSDP or tensor parallelism splits the model")
 
 
 class Chain:
     """Raises `StrategyError` for what can be refused without a model. Its text lists each rank's chain.
 
-    `arithmetic` has, for each rank, what its rounding depends on. `fsdp` and `batches` say how torch has
-    split the model, as in `Policy`. After `fit`, the policy is final.
+    `arithmetic` has, for each rank, what its rounding depends on. `by_torch` says how torch has split the
+    model. After `fit`, the policy is final.
     """
 
+    hardware: Hardware
+
     def __init__(
-        self,
-        resolution: "Resolution",
-        arithmetic: Sequence[Any] = (),
-        fsdp: bool = False,
-        batches: tuple[int, ...] = (),
+        self, resolution: Resolution, arithmetic: Sequence[Any] = (), by_torch: Split | None = None
     ) -> None:
         self.job = job = Job(resolution)
         self._require_agreement()
-        self.stages: list[Stage] = [
-            *(cls(job) for cls in _ON_GRADIENTS if job.having(cls.key)),
-            *custom_stages(job),
-            *(cls(job) for cls in _ON_UPDATES if job.having(cls.key)),
-        ]
-        self.policy = Policy(len(job.settings), fsdp=fsdp, batches=batches)
-        if self.policy.split:
-            self.policy.consumers.append(
-                "distopt, as always where FSDP or tensor parallelism splits the model"
-            )
+        built_in = (cls(job) for cls in STAGES if job.having(cls.key))
+        self.stages: list[Stage] = sorted([*built_in, *custom_stages(job)], key=_position)
+        policy = Policy.plain(len(job.settings))
+        if by_torch:
+            policy = replace(policy, split=by_torch, consumers=(_BY_TORCH,))
         for stage in self.stages:
-            for mine, other, why in stage.conflicts:
-                if job.having(other) and stage.active(mine):
-                    where = resolution.where(job.having(stage.key)[0], stage.key)
-                    raise job.refusal(other, f"this cannot run with {mine} ({where}): {why}")
-            stage.shape(self.policy)
-        self._check_kernels()
-        allow_for_hardware(job, self.policy, arithmetic)
+            stage.check_chain(self.stages)
+            policy = stage.shape(policy)
+        self._check_kernels(policy)
+        self.policy = replace(policy, ownership=allow_for_hardware(job, policy.ownership, arithmetic))
         self._unlike = len(set(map(id, job.settings))) > 1 or len(set(arithmetic)) > 1
+        self.recipes = [stage.recipe for stage in self.stages if stage.recipe]
         self.transforms = [stage.transform for stage in self.stages if stage.transform]
+        self.observers = [stage for stage in self.stages if stage.observes]
         self.followers = [stage for stage in self.stages if stage.follows_update]
         self.bucket_followers = [
             stage.after_bucket_update for stage in self.stages if stage.after_bucket_update
@@ -99,8 +89,8 @@ class Chain:
                 if field not in cls.per_rank:
                     yield f"{cls.key}.{field}", having
 
-    def _check_kernels(self) -> None:
-        if not self.policy.sharded and not self.policy.drifts:
+    def _check_kernels(self, policy: Policy) -> None:
+        if not policy.ownership.sharded and not policy.ownership.drifts:
             self.job.require_equal(
                 "kernel",
                 {index: settings.kernel for index, settings in enumerate(self.job.settings)},
@@ -109,9 +99,9 @@ class Chain:
             )
 
     def fit(self, hardware: Hardware) -> None:
-        self.policy.one_host = hardware.one_host
+        self.hardware = hardware
         for stage in self.stages:
-            stage.fit(self.policy, hardware)
+            self.policy = stage.fit(self.policy, hardware)
 
     def spread(self, name: str, ndim: int) -> Spread | None:
         return next(filter(None, (stage.spread(name, ndim) for stage in self.stages)), None)
@@ -124,13 +114,7 @@ class Chain:
             stage.check(workload)
 
     def recipe(self, spec: ParamSpec, owner: int) -> Recipe | None:
-        return next(filter(None, (stage.recipe(spec, owner) for stage in self.stages)), None)
-
-    def accumulation(self, index: int) -> Accumulation:
-        return next(filter(None, (stage.accumulation(index) for stage in self.stages)), Accumulation())
-
-    def schedule(self, index: int) -> Schedule:
-        return next(filter(None, (stage.schedule(index) for stage in self.stages)), Schedule())
+        return next(filter(None, (recipe(spec, owner) for recipe in self.recipes)), None)
 
     def loss_scale(self) -> float | None:
         return next(filter(None, (stage.loss_scale() for stage in self.stages)), None)
@@ -144,13 +128,10 @@ class Chain:
 
     def apart(self, update_count: int) -> bool:
         """Whether the replicas may differ. Ranks that update unlike each other part even on one gradient."""
-        return self.keeps_local(update_count) or (self.policy.drifts and self._unlike)
+        return self.keeps_local(update_count) or (self.policy.ownership.drifts and self._unlike)
 
     def state_dict(self) -> dict[str, Any]:
         return {key: value for stage in self.stages for key, value in stage.state_dict().items()}
-
-    def hints(self) -> dict[str, Any]:
-        return {key: value for stage in self.stages for key, value in stage.hints().items()}
 
     def lines(self, optimizer: str | None = None) -> list[str]:
         ranks_by_chain: dict[str, list[int]] = defaultdict(list)

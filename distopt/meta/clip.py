@@ -5,7 +5,6 @@ from pydantic import ConfigDict, Field, model_validator
 from distopt.fields import Block, Positive
 from distopt.fields.values import MissingKey
 from distopt.meta.stage import Gradient, Stage
-from distopt.plan import Policy
 
 
 class ClipBlock(Block):
@@ -28,9 +27,8 @@ class ClipBlock(Block):
 class Clip(Stage[ClipBlock]):
     key = "clip"
     schema = ClipBlock
-
-    def shape(self, policy: Policy) -> None:
-        policy.max_value = self.block.max_value
+    position = 70
+    needs_whole_gradient = ("clip.max_norm",)
 
     def before_update(self, gradient: Gradient) -> None:
         max_norm, max_value = self.block.max_norm, self.block.max_value

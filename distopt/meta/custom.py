@@ -1,9 +1,10 @@
 """A user's own stage."""
 
+from dataclasses import replace
 from typing import Any
 
 from distopt.meta.job import Job
-from distopt.meta.stage import Outcome, Replica, Stage, Workload, label
+from distopt.meta.stage import USERS_POSITION, Outcome, Replica, Stage, Workload, label
 from distopt.plan import Policy
 
 CLASSES: dict[str, type] = {}
@@ -16,6 +17,8 @@ def custom_stages(job: Job) -> list["Custom"]:
 
 
 class Custom(Stage[dict[str, Any]]):
+    position = USERS_POSITION
+
     def __init__(self, job: Job, key: str) -> None:
         self.job, self.name = job, key
         self.blocks = [settings.custom.get(key) for settings in job.settings]
@@ -24,10 +27,11 @@ class Custom(Stage[dict[str, Any]]):
         self.transform = getattr(self.instance, "transform", None)
         self.follows_update = hasattr(self.instance, "after_update")
 
-    def shape(self, policy: Policy) -> None:
+    def shape(self, policy: Policy) -> Policy:
         self.job.require_equal(self.name, dict(enumerate(self.blocks)), "Set it once, outside `ranks`.")
-        if self.transform is not None:
-            policy.whole_tensors = True
+        if self.transform is None:
+            return policy
+        return replace(policy, ownership=replace(policy.ownership, whole_tensors=True))
 
     def check(self, workload: Workload) -> None:
         for spec in workload.optimized if self.transform else ():

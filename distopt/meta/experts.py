@@ -1,10 +1,12 @@
 """Parameters that differ between the ranks, as the experts of a mixture do."""
 
+from dataclasses import replace
+
 from pydantic import Field
 
 from distopt.fields import Block, Count, Selectors
 from distopt.meta.stage import Conflict, Stage, Workload, label
-from distopt.plan import Cause, Policy, Spread
+from distopt.plan import Cause, Consumer, Policy, Spread
 
 
 class ExpertsBlock(Block):
@@ -21,6 +23,7 @@ class ExpertsBlock(Block):
 class Experts(Stage[ExpertsBlock]):
     key = "experts"
     schema = ExpertsBlock
+    position = 10
     conflicts = (
         Conflict(
             "experts",
@@ -34,20 +37,20 @@ class Experts(Stage[ExpertsBlock]):
         ),
     )
 
-    def shape(self, policy: Policy) -> None:
-        ranks = self.block.ranks
-        if policy.size % ranks:
+    def shape(self, policy: Policy) -> Policy:
+        ranks, size = self.block.ranks, policy.ownership.size
+        if size % ranks:
             raise self.job.refusal(
                 "experts.ranks",
-                f"{policy.size} ranks do not divide into sets of {ranks}. Start a multiple of {ranks}.",
+                f"{size} ranks do not divide into sets of {ranks}. Start a multiple of {ranks}.",
             )
-        if policy.batches:
+        if policy.split.batches:
             raise self.job.refusal(
                 self.key, "tensor parallelism gives several ranks one batch. Use one of the two."
             )
-        self._spread = Spread(Cause.EXPERTS, tuple(rank % ranks for rank in range(policy.size)))
-        policy.experts = ranks
-        policy.consumers.append(self.key)
+        self._spread = Spread(Cause.EXPERTS, tuple(rank % ranks for rank in range(size)))
+        consumers = (*policy.consumers, Consumer(self.key))
+        return replace(policy, split=replace(policy.split, by_stage=self._spread), consumers=consumers)
 
     def spread(self, name: str, ndim: int) -> Spread | None:
         return self._spread if any(one.matches(name, ndim) for one in self.block.match) else None

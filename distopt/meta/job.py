@@ -1,19 +1,32 @@
 """The settings of all ranks, and the refusals that name a key's file, line and ranks."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from distopt.errors import StrategyError
 from distopt.fields import ParameterSelector, format_ranks
 
-if TYPE_CHECKING:
-    from distopt.strategy import Resolution
+
+class Resolution(Protocol):
+    """What a strategy comes to on each rank. `distopt.strategy` makes it, from the stages' own blocks."""
+
+    @property
+    def settings(self) -> Sequence[Any]: ...
+
+    @property
+    def places(self) -> Sequence[Any]: ...
+
+    @property
+    def warnings(self) -> Sequence[str]: ...
+
+    def where(self, index: int, key: str) -> str:
+        """The file and line that set a dotted key for one rank."""
 
 
 class Job:
     """The settings of all ranks. Every rank holds the same job, so each reaches the same verdicts."""
 
-    def __init__(self, resolution: "Resolution") -> None:
+    def __init__(self, resolution: Resolution) -> None:
         self.resolution = resolution
         self.settings = resolution.settings
         self.warnings = list(resolution.warnings)

@@ -1,7 +1,7 @@
 """Layer-wise trust ratios: LARS over SGD, and its like over Adam (LAMB) and Adagrad."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
@@ -66,14 +66,14 @@ def _excluded(block: LarsBlock, spec: ParamSpec) -> bool:
 class Lars(Stage[LarsBlock]):
     key = "lars"
     schema = LarsBlock
+    position = 110
     per_rank = ("enabled", *LarsBlock.model_fields)
     _over_sgd = False
 
-    def shape(self, policy: Policy) -> None:
-        policy.layerwise = True
+    def shape(self, policy: Policy) -> Policy:
         self.dealt = len(set(self.blocks)) > 1 and not self.job.having("local_sgd")
         if not self.dealt:
-            return
+            return policy
         if not self.job.having("sharded"):
             self.job.require_equal(
                 self.key,
@@ -82,11 +82,11 @@ class Lars(Stage[LarsBlock]):
                 "so that each tensor follows its one owner; turn on `local_sgd`; or give these ranks a "
                 "`process_group` of their own.",
             )
-        policy.whole_tensors = True
         self.job.warnings.append(
             "`lars` differs between ranks, so tensors are dealt whole and each follows its owner's chain. "
             "The result depends on the world size, the shares and the bucket size."
         )
+        return replace(policy, ownership=replace(policy.ownership, whole_tensors=True))
 
     def check(self, workload: Workload) -> None:
         for group in workload.groups:

@@ -1,6 +1,7 @@
 """Ranks update on their own gradients, and average their weights now and then."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
@@ -23,6 +24,7 @@ class LocalSGDBlock(Block):
 class LocalSGD(Stage[LocalSGDBlock]):
     key = "local_sgd"
     schema = LocalSGDBlock
+    position = 160
     conflicts = (
         Conflict(
             "local_sgd",
@@ -32,12 +34,12 @@ class LocalSGD(Stage[LocalSGDBlock]):
     )
     follows_update = True
 
-    def shape(self, policy: Policy) -> None:
-        if policy.fsdp:
+    def shape(self, policy: Policy) -> Policy:
+        if policy.split.fsdp:
             raise self.job.refusal(
                 self.key, "FSDP averages the gradients in every backward. Remove this block."
             )
-        policy.drifts = True
+        return replace(policy, ownership=replace(policy.ownership, drifts=True))
 
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
         yield (

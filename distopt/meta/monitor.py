@@ -2,7 +2,6 @@
 
 from distopt.fields import Block
 from distopt.meta.stage import Gradient, Stage
-from distopt.plan import Policy
 
 
 class MonitorBlock(Block):
@@ -12,9 +11,8 @@ class MonitorBlock(Block):
 class Monitor(Stage[MonitorBlock]):
     key = "monitor"
     schema = MonitorBlock
-
-    def shape(self, policy: Policy) -> None:
-        policy.monitored = True
+    position = 40
+    observes = True
 
     def before_update(self, gradient: Gradient) -> None:
-        gradient.monitor()
+        gradient.report_each_norm()

@@ -1,11 +1,13 @@
-"""The state, the masters and the update live on the host. runtime/buckets/offload.py moves the data."""
+"""The state, the masters and the update live on the host. meta/buckets/offload.py moves the data."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from distopt.fields import Block
-from distopt.meta.schedules import IntoForward, Schedule
 from distopt.meta.stage import Hardware, Stage, Workload
-from distopt.plan import Plan, Policy
+from distopt.plan import Consumer, Plan, Policy, Residence, Schedule, Timing
+
+_HOST = Residence(on_host=True, bucket="distopt.meta.buckets.offload:OffloadedBucket")
 
 
 class OffloadBlock(Block):
@@ -15,26 +17,30 @@ class OffloadBlock(Block):
 class Offload(Stage[OffloadBlock]):
     key = "offload"
     schema = OffloadBlock
+    position = 150
     per_rank = ("enabled",)
-    _on_cpu = _in_step = False
+    shards_gradients = True
+    _on_cpu = False
 
-    def shape(self, policy: Policy) -> None:
-        policy.consumers.append(self.key)
-        policy.shards_gradients = True
-        policy.offloaded = set(self.job.having(self.key))
-        if not policy.sharded and not self.job.having("local_sgd"):
+    def shape(self, policy: Policy) -> Policy:
+        if not policy.ownership.sharded and not self.job.having("local_sgd"):
             self.job.require_equal(
                 self.key,
                 dict(enumerate(self.blocks)),
                 "A host and a device round differently, so the replicas would drift apart. Turn on "
                 "`sharded`, which gives each element one owner, or offload on all ranks.",
             )
+        return replace(policy, consumers=(*policy.consumers, Consumer(self.key)))
 
-    def fit(self, policy: Policy, hardware: Hardware) -> None:
-        # FSDP reads the weights on a stream of its own, where no guard sees it.
-        self._on_cpu, self._in_step = hardware.on_cpu, hardware.on_cpu or policy.fsdp
+    def fit(self, policy: Policy, hardware: Hardware) -> Policy:
+        self._on_cpu = hardware.on_cpu
         if hardware.on_cpu:
-            policy.offloaded = set()
+            return policy
+        policy = replace(policy, residences=tuple(_HOST if block else Residence() for block in self.blocks))
+        if policy.split.fsdp:  # It reads the weights on a stream of its own, where no guard sees it.
+            return policy
+        pairs = zip(self.blocks, policy.schedule.timings, strict=True)
+        return replace(policy, schedule=Schedule(tuple(Timing.FORWARD if on else own for on, own in pairs)))
 
     def check(self, workload: Workload) -> None:
         for group in workload.groups:
@@ -44,10 +50,6 @@ class Offload(Stage[OffloadBlock]):
                     f"distopt does not know {group.optimizer}, and cannot tell whether it runs on the host. "
                     "Use SGD, Adam, AdamW, Adagrad or a class of distopt.optim, or turn this off.",
                 )
-
-    def schedule(self, index: int) -> Schedule | None:
-        """`overlap` comes earlier in the chain, and has the say if it is on."""
-        return None if self._in_step or self.blocks[index] is None else IntoForward(False)
 
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
         if self._on_cpu:

@@ -1,19 +1,17 @@
-"""Moves the update out of `step()`: it gives each rank one of the timings in schedules.py."""
+"""Moves the update out of `step()`: it gives each rank a timing."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from distopt.fields import Block
 from distopt.fields.values import as_word
-from distopt.meta.auto_schedule import AutoSchedule, choice
-from distopt.meta.schedules import Obstacle, Schedule, schedule_for
-from distopt.meta.stage import Conflict, Hardware, Stage, Workload, label
-from distopt.plan import Plan, Policy
+from distopt.meta.stage import Hardware, Stage, Workload, label
+from distopt.plan import Consumer, Plan, Policy, Schedule, Timing
 
-INTO_BACKWARD = "overlap into backward"
-_NEED_THE_WHOLE = ("clip.max_norm", "precision.loss_scale", "skip_nonfinite")
+_INTO_BACKWARD = "overlap into backward"
 _TOO_LATE = (
     "it needs the whole gradient, and by then the first buckets have been updated. "
     "Use `overlap: {into: auto}` or `overlap: {into: forward}`."
@@ -23,7 +21,6 @@ _HOST_WOULD_WAIT = (
     "`overlap` out: the new weights then come back behind the next forward."
 )
 _FSDP_OVERLAPS = "FSDP decides when weights travel and when gradients are complete"
-_HINT = "overlap_obstacle"
 
 
 class OverlapBlock(Block):
@@ -32,74 +29,55 @@ class OverlapBlock(Block):
     into: Annotated[Literal["backward", "forward", "auto"], BeforeValidator(as_word)] = Field(
         "backward",
         description="`backward` updates a bucket as soon as its gradients are reduced. `forward` updates "
-        "behind the next forward pass, and so also works with clipping, loss scaling and `skip_nonfinite`. "
-        "`auto` takes the fastest timing that the loop, the strategy and the hardware allow.",
+        "behind the next forward pass, and so also works with clipping, loss scaling and skipping. `auto` "
+        "updates inside `step()` on the CPUs of one host, and elsewhere behind the next forward pass.",
     )
 
 
 class Overlap(Stage[OverlapBlock]):
     key = "overlap"
     schema = OverlapBlock
+    position = 140
     per_rank = ("enabled", "into")
-    conflicts = tuple(Conflict(INTO_BACKWARD, other, _TOO_LATE) for other in _NEED_THE_WHOLE)
-    conflicts += (Conflict(INTO_BACKWARD, "offload", _HOST_WOULD_WAIT),)
-    _auto: AutoSchedule | None = None
-    _note: object = None
+    _note: str | None = None
 
-    def active(self, key: str) -> bool:
-        return any(block and block.into == "backward" for block in self.blocks)
+    def _anywhere(self, into: str) -> bool:
+        return any(block and block.into == into for block in self.blocks)
 
-    def shape(self, policy: Policy) -> None:
-        self._timings: list[str] = [block.into if block else "step" for block in self.blocks]
-        self._sharded, wanted = policy.sharded, set(self._timings)
-        if policy.fsdp and not wanted <= {"auto", "step"}:
+    def _schedule(self, auto: Timing) -> Schedule:
+        timings = {"backward": Timing.BACKWARD, "forward": Timing.FORWARD, "auto": auto}
+        return Schedule(tuple(timings[block.into] if block else Timing.STEP for block in self.blocks))
+
+    def check_chain(self, stages: Sequence[Stage]) -> None:
+        if self._anywhere("backward"):
+            for key in (key for stage in stages for key in stage.needs_whole_gradient):
+                self.refuse_beside(key, _INTO_BACKWARD, _TOO_LATE)
+            self.refuse_beside("offload", _INTO_BACKWARD, _HOST_WOULD_WAIT)
+
+    def shape(self, policy: Policy) -> Policy:
+        schedule = self._schedule(auto=Timing.STEP)
+        if policy.split.fsdp and schedule.by_bucket:
             raise self.job.refusal(self.key, f"{_FSDP_OVERLAPS}. Remove this block, or use `into: auto`.")
-        self._fsdp, policy.updates_by_bucket = policy.fsdp, True
-        policy.fixed_in_backward = "backward" in wanted
-        policy.may_fix_in_backward = policy.fixed_in_backward or not self._rules_out_backward()
-        policy.staggered = policy.fixed_in_backward and not wanted <= {"backward", "auto"}
-        policy.consumers.append("overlap")
+        return replace(policy, schedule=schedule, consumers=(*policy.consumers, Consumer(self.key)))
 
-    def _rules_out_backward(self) -> str | None:
-        if self._fsdp:
-            return _FSDP_OVERLAPS
-        if set(self._timings) != {"auto"}:
-            return "other ranks do not update during backward"
-        if self.job.having("offload"):
-            return "`offload` makes the update on the host"
-        key = next(filter(self.job.having, _NEED_THE_WHOLE), None)
-        return key and f"`{key}` needs the whole gradient first"
-
-    def fit(self, policy: Policy, hardware: Hardware) -> None:
-        if "auto" not in self._timings:
-            return
-        # On one host's processors, an update behind forward would only take turns with it.
-        timing = "step" if policy.fsdp or (hardware.on_cpu and hardware.one_host) else "forward"
-        why = self._rules_out_backward()
-        if "backward" in self._timings:
-            timing, why = "backward", "other ranks do"
-        elif self._sharded and not hardware.one_host:
-            why = "the new weights then cross the link between the hosts while that runs"
-        elif why is None:
-            self._note = self._auto = AutoSchedule(otherwise=timing)
-            return
-        self._timings = [timing if own == "auto" else own for own in self._timings]
-        self._note = choice(timing, why)
-
-    def schedule(self, index: int) -> Schedule:
-        return self._auto or schedule_for(self._timings[index], set(self._timings))
+    def fit(self, policy: Policy, hardware: Hardware) -> Policy:
+        """Either timing of `auto` starts the update in `step()`, so no loop can tell them apart."""
+        if not self._anywhere("auto"):
+            return policy
+        if policy.split.fsdp:
+            timing, why = Timing.STEP, _FSDP_OVERLAPS
+        elif hardware.on_cpu and hardware.one_host:
+            timing, why = Timing.STEP, "on the CPUs of one host it would only take turns with forward"
+        elif hardware.on_cpu:
+            timing, why = Timing.FORWARD, "the link between the hosts is idle while that runs"
+        else:
+            timing, why = Timing.FORWARD, "the device can do both at once"
+        self._note = f"`into: auto` updates {timing.value}, because {why}."
+        return replace(policy, schedule=self._schedule(auto=timing))
 
     def describe(self, index: int) -> str | None:
         block = self.blocks[index]
         return label(self.key, {"into": block.into}) if block else None
 
-    def notes(self, plan: Plan, workload: Workload) -> Iterable[object]:
+    def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
         return filter(None, [self._note])
-
-    def hints(self) -> dict[str, Any]:
-        """A loop may show its obstacle only now and then, and not in the first updates after a restart."""
-        return {_HINT: int(self._auto.obstacle)} if self._auto and self._auto.obstacle else {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._auto and _HINT in state:
-            self._auto.hear(Obstacle(int(state[_HINT])))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -11,12 +12,14 @@ from distopt.fields import Block, Count, Positive, Switch
 from distopt.fields.values import BadKey, as_number, as_switch, as_word, is_off, positive_unless, show
 from distopt.meta.job import Job
 from distopt.meta.stage import Gradient, Outcome, Stage, Workload
-from distopt.plan import MASTER, ElementState, Plan, Policy
+from distopt.plan import MASTER, Consumer, ElementState, Plan, Policy, Wire
 
 DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", None: None}
 # Beyond these, a scale turns every fp16 gradient into 0, or every fp32 loss into inf.
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**100
+# An fp16 `.grad` can hold neither the scaled gradient, which would mislead, nor the unscaled one.
+_SCALED_FP16 = Consumer("precision.loss_scale, for fp16 parameters", "float16")
 
 
 class LossScale(Block):
@@ -93,6 +96,8 @@ class PrecisionBlock(Block):
 class Precision(Stage[PrecisionBlock]):
     key = "precision"
     schema = PrecisionBlock
+    position = 30
+    needs_whole_gradient = ("precision.loss_scale",)
     element_state = (ElementState(MASTER, {"bfloat16": "float32", "float16": "float32"}),)
 
     def __init__(self, job: Job) -> None:
@@ -100,18 +105,20 @@ class Precision(Stage[PrecisionBlock]):
         self.scale = self.block.loss_scale.init if self.block.loss_scale else 1.0
         self.clean_updates = 0
 
-    def shape(self, policy: Policy) -> None:
-        if policy.fsdp and self.block.reduce_dtype:
+    def shape(self, policy: Policy) -> Policy:
+        if policy.split.fsdp and self.block.reduce_dtype:
             raise self.job.refusal(
                 "precision.reduce_dtype",
                 "FSDP sends the gradients. Remove this key, and set reduce_dtype in its "
                 "MixedPrecisionPolicy.",
             )
         if self.block.master_weights:
-            super().shape(policy)
-        policy.reduce_dtype = _DTYPES[self.block.reduce_dtype]
-        policy.state_format, policy.packed = self.block.state, self.block.master_weights == "packed"
-        policy.loss_scaled = self.block.loss_scale is not None
+            policy = super().shape(policy)
+        if self.block.loss_scale:
+            policy = replace(policy, consumers=(*policy.consumers, _SCALED_FP16))
+        packed = self.block.master_weights == "packed"
+        columns = replace(policy.columns, state_format=self.block.state, packed=packed)
+        return replace(policy, columns=columns, gradients=Wire(_DTYPES[self.block.reduce_dtype]))
 
     def check(self, workload: Workload) -> None:
         if workload.comm_hook and self.block.reduce_dtype:
@@ -161,7 +168,7 @@ class Precision(Stage[PrecisionBlock]):
 
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
         narrow = sorted(
-            {b.wire_dtype for b in plan._buckets if not b.coded_gradients} & {"bfloat16", "float16"}
+            {b.wire_dtype for b in plan._buckets if not b.gradients.to_owners} & {"bfloat16", "float16"}
         )
         if narrow:
             sums = "float32" if plan._setting.direct else "that type too"

@@ -1,6 +1,7 @@
 """Each element has one owner, which updates it and sends the result to the others."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -9,7 +10,7 @@ from distopt.fields import Block, Count, NonNegative
 from distopt.fields.values import as_whole, as_word
 from distopt.meta.job import Job
 from distopt.meta.stage import Stage, Workload, label
-from distopt.plan import Plan, Policy
+from distopt.plan import Consumer, Ownership, Plan, Policy
 
 _GROUP_SIZE = "sharded.group_size"
 
@@ -36,54 +37,60 @@ class ShardedBlock(Block):
 class Sharded(Stage[ShardedBlock]):
     key = "sharded"
     schema = ShardedBlock
+    position = 120
     per_rank = ("enabled", "share")
 
-    def shape(self, policy: Policy) -> None:
-        if policy.fsdp:
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.shards_gradients = self.block.stage == 2
+
+    def shape(self, policy: Policy) -> Policy:
+        if policy.split.fsdp:
             raise self.job.refusal(
                 self.key,
                 "FSDP shards the weights, and with them the state and the gradients. Use a strategy without "
                 "`sharded`, or none.",
             )
-        if policy.batches and self.block.group_size is not None:
+        if policy.split.batches and self.block.group_size is not None:
             raise self.job.refusal(
                 _GROUP_SIZE,
                 "under tensor parallelism, a part's state is sharded among all ranks that have it. Remove "
                 "this key.",
             )
-        policy.by_compute = self.block.balance == "compute"
-        policy.shares = [block.share if block else 1.0 for block in self.blocks]
-        policy.mirrors = {index for index, block in enumerate(self.blocks) if block is None}
-        if not any(policy.shares):
+        shares = tuple(block.share if block else 1.0 for block in self.blocks)
+        if not any(shares):
             raise self.job.refusal(
                 "sharded.share", "every share is 0, so nobody would hold the state. Give some rank more."
             )
-        if self.block.stage == 2:
-            policy.shards_gradients = True
-            policy.consumers.append("sharded.stage: 2")
+        mirrors = frozenset(index for index, block in enumerate(self.blocks) if block is None)
+        by_compute = self.block.balance == "compute"
+        ownership = replace(policy.ownership, shares=shares, mirrors=mirrors, by_compute=by_compute)
         if self.block.group_size is not None:
-            self._form_groups(policy, self.block.group_size)
+            ownership = self._in_groups(ownership, self.block.group_size)
+        if self.shards_gradients:
+            policy = replace(policy, consumers=(*policy.consumers, Consumer("sharded.stage: 2")))
+        return replace(policy, ownership=ownership)
 
-    def _form_groups(self, policy: Policy, size: int) -> None:
+    def _in_groups(self, ownership: Ownership, size: int) -> Ownership:
         job = self.job
-        if size > policy.size:
+        if size > ownership.size:
             where = job.resolution.where(job.having(self.key)[0], _GROUP_SIZE)
             job.warnings.append(
-                f"{where}: {_GROUP_SIZE} is {size}, and this run has only {policy.size}, so all its ranks "
+                f"{where}: {_GROUP_SIZE} is {size}, and this run has only {ownership.size}, so all its ranks "
                 "are one group."
             )
-        if size >= policy.size:
-            return
-        if policy.size % size:
-            divisors = [str(other) for other in range(1, policy.size + 1) if policy.size % other == 0]
+        if size >= ownership.size:
+            return ownership
+        if ownership.size % size:
+            divisors = [str(other) for other in range(1, ownership.size + 1) if ownership.size % other == 0]
             raise job.refusal(
                 _GROUP_SIZE,
-                f"{policy.size} ranks do not divide into groups of {size}. "
+                f"{ownership.size} ranks do not divide into groups of {size}. "
                 f"Use one of {', '.join(divisors)}, or another number of ranks.",
             )
-        assert policy.shares is not None
+        assert ownership.shares is not None
         for key, values, why in (
-            ("sharded.share", policy.shares, "hold the same part of the state"),
+            ("sharded.share", ownership.shares, "hold the same part of the state"),
             ("kernel", [settings.kernel for settings in job.settings], "must round their updates alike"),
             ("offload", [settings.offload for settings in job.settings], "must round their updates alike"),
             ("lars", [settings.lars for settings in job.settings], "must make the same update"),
@@ -91,17 +98,15 @@ class Sharded(Stage[ShardedBlock]):
             for position in range(size):
                 job.require_equal(
                     key,
-                    {index: values[index] for index in range(position, policy.size, size)},
+                    {index: values[index] for index in range(position, ownership.size, size)},
                     f"With `{_GROUP_SIZE}: {size}`, the ranks at one position in their groups {why}. Set it "
                     'alike for them, as the selector "local:0" does where a group is a host.',
                 )
         if size == 1:
-            policy.shares, policy.mirrors = None, set()
-            return
-        policy.group_size = size
+            return replace(ownership, shares=None, mirrors=frozenset())
         # Over a whole bucket, a kernel's threads divide the work at other points than over a part of it.
-        mirrors = policy.mirrors
-        policy.relayed = any((index + size) % policy.size not in mirrors for index in mirrors)
+        relayed = any((index + size) % ownership.size not in ownership.mirrors for index in ownership.mirrors)
+        return replace(ownership, group_size=size, relayed=relayed)
 
     def describe(self, index: int) -> str | None:
         block = self.blocks[index]
@@ -110,7 +115,7 @@ class Sharded(Stage[ShardedBlock]):
         return label(self.key, {"stage": block.stage} | block.model_dump(exclude_defaults=True))
 
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
-        if plan._policy.relayed:
+        if plan._ownership.relayed:
             yield "The groups may round an update differently, so all adopt the new weights of the first."
         if workload.ddp and self.block.stage == 2:
             yield (
@@ -119,18 +124,21 @@ class Sharded(Stage[ShardedBlock]):
             )
 
 
-def allow_for_hardware(job: Job, policy: Policy, arithmetic: Sequence[Any]) -> None:
+def allow_for_hardware(job: Job, ownership: Ownership, arithmetic: Sequence[Any]) -> Ownership:
     """Give each element one owner where ranks may round differently, whether or not the stage is on."""
-    if any(own != arithmetic[index % policy.owners] for index, own in enumerate(arithmetic)):
-        policy.relayed = True
+    if any(own != arithmetic[index % ownership.owners] for index, own in enumerate(arithmetic)):
+        ownership = replace(ownership, relayed=True)
         job.warnings.append(
             "The groups of `sharded.group_size` differ in processor, thread count or torch version. To keep "
             "the replicas identical, the first group sends its new weights to the others."
         )
-    if len(set(arithmetic)) > 1 and not policy.sharded and not policy.drifts:
-        policy.shares, policy.mirrors = [1.0] * policy.size, set(range(policy.size))
+    if len(set(arithmetic)) > 1 and not ownership.sharded and not ownership.drifts:
+        ownership = replace(
+            ownership, shares=(1.0,) * ownership.size, mirrors=frozenset(range(ownership.size))
+        )
         job.warnings.append(
             "The ranks differ in processor, thread count or torch version, so they may round an update "
             "differently. To keep the replicas identical, each element's new value comes from one rank. "
             "`sharded: true` does that with less memory."
         )
+    return ownership

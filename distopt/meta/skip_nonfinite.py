@@ -20,6 +20,8 @@ class SkipNonfiniteBlock(Block):
 class SkipNonfinite(Stage[SkipNonfiniteBlock]):
     key = "skip_nonfinite"
     schema = SkipNonfiniteBlock
+    position = 50
+    needs_whole_gradient = (key,)
     skips = 0
 
     def before_update(self, gradient: Gradient) -> None:

@@ -21,7 +21,7 @@ def require_served(job: Job, policy: Policy, workload: Workload, per_rank_keys: 
     for spec in workload.specs:
         if problem := _problem(spec, workload):
             raise StrategyError(f"{spec.name} {problem}.")
-    if policy.mixes:
+    if policy.split.mixes:
         job.require_equal(
             "accumulate",
             {index: settings.accumulate for index, settings in enumerate(job.settings)},

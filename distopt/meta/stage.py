@@ -2,14 +2,15 @@
 
 A stage is one file: its block of the strategy, its refusals, its state and its behaviour. The runtime calls
 these methods on all stages alike, and lends them itself through the small protocols below.
-Strategies are read without torch, so a stage imports torch only for annotations or inside a method.
+Strategies are read without torch, so a stage imports torch only for annotations or inside a method. One that
+changes how a bucket itself works also has a class in `meta/buckets`, which it hands over by name.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from distopt.fields import Block
@@ -21,11 +22,11 @@ if TYPE_CHECKING:
 
     from distopt.functional.rules import Rule
     from distopt.kernels.interface import Options, Trust
-    from distopt.meta.accumulate import Accumulation
-    from distopt.meta.schedules import Schedule
 
 BlockT = TypeVar("BlockT")
 Recipe = Callable[["Options"], "Trust"]
+USERS_POSITION = 100
+"""Where the stages of `register_stage` are in the chain."""
 
 
 class Conflict(NamedTuple):
@@ -73,19 +74,34 @@ class Workload:
 
 
 class Gradient(Protocol):
-    """The whole reduced gradient of an update that is not applied yet. Nothing here waits for a device."""
+    """The reduced gradient of an update that is not applied yet. Nothing here waits for a device.
 
-    def measure(self) -> object:
-        """Take the global norm now, for the report."""
+    Tensors are 0-dim, and on the model's device. Whatever takes a norm is collective, and is only for a stage
+    that `needs_whole_gradient`.
+    """
 
-    def monitor(self) -> None:
-        """Report the norm of each parameter."""
+    def measure(self) -> Tensor:
+        """The global norm, with the edits that the loop and earlier stages have made."""
+
+    def observed_norm(self) -> Tensor:
+        """For a stage that `observes`: the global norm as backward left it, before any edit or clipping, and
+        without a loss scale. It is the same on all ranks: if each updates by itself, their root mean square.
+        """
+
+    def report_each_norm(self) -> None:
+        """For a stage that `observes`: let `last_step` have the norm of each parameter. It takes no norm."""
+
+    def report(self, name: str, value: Tensor) -> None:
+        """Send a number to the host, where `Outcome.figure` has it."""
 
     def clamp(self, max_value: float) -> None:
         """Limit the magnitude of each element. This hides an inf from `skip_if_nonfinite`."""
 
     def clip(self, max_norm: float) -> None:
         """Scale the gradient down to this global norm."""
+
+    def skip_if(self, condition: Tensor) -> None:
+        """Leave out the update if a bool is true. It must be the same on all ranks."""
 
     def skip_if_nonfinite(self) -> None:
         """Let all ranks leave out the update if any gradient holds an inf or a NaN."""
@@ -101,8 +117,20 @@ class BucketState(Protocol):
         """The master weights if there are any, and else the weights. Only read them."""
 
 
+class Update(Protocol):
+    """The update that a bucket has just had."""
+
+    @property
+    def step(self) -> int:
+        """Its number, from 1. Skipped updates do not count."""
+
+    @property
+    def skip(self) -> Tensor | None:
+        """On an accelerator it may be a flag. If that is 1, the update was skipped: change nothing."""
+
+
 class Outcome(Protocol):
-    """An update that has been decided. Reading `applied` or `offender` may wait for a device."""
+    """An update that has been decided. Reading any but `flushed` may wait for a device, once."""
 
     flushed: bool
 
@@ -111,7 +139,10 @@ class Outcome(Protocol):
 
     @property
     def offender(self) -> str | None:
-        """The first parameter whose gradient made the ranks skip."""
+        """The first parameter whose gradient `skip_if_nonfinite` has found."""
+
+    def figure(self, name: str) -> float | None:
+        """What a stage has given to `Gradient.report`."""
 
 
 class Replica(Protocol):
@@ -128,8 +159,11 @@ class Replica(Protocol):
     def average_weights(self) -> None:
         """Collective. Replace the weights with their mean over the ranks."""
 
-    def showing(self, name: str) -> AbstractContextManager[None]:
-        """Collective. A context in which the model holds this `element_state` in place of its weights."""
+    def showing(self, name: str, call: str) -> AbstractContextManager[None]:
+        """Collective. A context in which the model holds this `element_state` in place of its weights.
+
+        `call` is what the user has entered, for messages.
+        """
 
 
 class Stage(Generic[BlockT]):
@@ -138,11 +172,19 @@ class Stage(Generic[BlockT]):
     key: ClassVar[str]
     schema: ClassVar[type[Block]]
     """The options under its key."""
+    position: ClassVar[int]
+    """Its place in the chain, lowest first. Stages below `USERS_POSITION` act on the gradient."""
     per_rank: ClassVar[tuple[str, ...]] = ()
     """The fields that may differ between ranks; "enabled" stands for the block as a whole."""
     conflicts: ClassVar[tuple[Conflict, ...]] = ()
+    needs_whole_gradient: ClassVar[tuple[str, ...]] = ()
+    """The dotted keys under which `before_update` takes a norm. No rank can then update during backward."""
     element_state: ClassVar[tuple[ElementState, ...]] = ()
     """What it keeps for each weight. The runtime allocates, shards, saves and reshards it."""
+    observes = False
+    """It wants each bucket's norms taken as the reduction leaves them, before the loop can edit them."""
+    shards_gradients = False
+    """It wants a rank to hold no more of the gradient than its own part."""
     follows_update = False
     """Has an `after_update`, for which the outcome must be known at once."""
 
@@ -153,16 +195,25 @@ class Stage(Generic[BlockT]):
 
     # Before the first step.
 
-    def active(self, key: str) -> bool:
-        """Whether the `mine` of one of this stage's conflicts is in force."""
-        return bool(self.job.having(key))
+    def check_chain(self, stages: Sequence[Stage]) -> None:
+        """Refuse another stage."""
+        for mine, other, why in self.conflicts:
+            if self.job.having(mine):
+                self.refuse_beside(other, mine, why)
 
-    def shape(self, policy: Policy) -> None:
-        """Amend the policy, or refuse. Earlier stages of the chain have had their turn."""
-        policy.element_state += self.element_state
+    def refuse_beside(self, other: str, mine: str, why: str) -> None:
+        if self.job.having(other):
+            where = self.job.resolution.where(self.job.having(self.key)[0], self.key)
+            raise self.job.refusal(other, f"this cannot run with {mine} ({where}): {why}")
 
-    def fit(self, policy: Policy, hardware: Hardware) -> None:
-        """Make the choices that depend on the hardware."""
+    def shape(self, policy: Policy) -> Policy:
+        """The policy with this stage's parts in it, or a refusal. Earlier stages have had their turn."""
+        of_stages = policy.columns.of_stages + self.element_state
+        return replace(policy, columns=replace(policy.columns, of_stages=of_stages))
+
+    def fit(self, policy: Policy, hardware: Hardware) -> Policy:
+        """The same for the choices that depend on the hardware. After this, the policy never changes."""
+        return policy
 
     def spread(self, name: str, ndim: int) -> Spread | None:
         """How a parameter or a buffer is to differ between the ranks."""
@@ -178,17 +229,9 @@ class Stage(Generic[BlockT]):
             return None
         return label(self.key, block.model_dump(exclude_defaults=True))
 
-    def notes(self, plan: Plan, workload: Workload) -> Iterable[object]:
-        """Each is turned into text whenever the plan is printed."""
+    def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
+        """For the printed plan."""
         return ()
-
-    def accumulation(self, index: int) -> Accumulation | None:
-        """How one rank's micro-batches make an update."""
-        return None
-
-    def schedule(self, index: int) -> Schedule | None:
-        """When one rank updates."""
-        return None
 
     # Around backward.
 
@@ -202,36 +245,35 @@ class Stage(Generic[BlockT]):
         """Whether the update after that many uses each rank's own gradient."""
         return False
 
-    # To a bucket. With `overlap`, these run on distopt's worker.
+    # To a bucket, under every timing. With `overlap`, these run on distopt's worker.
 
-    def recipe(self, spec: ParamSpec, owner: int) -> Recipe | None:
-        """What gives a parameter its trust ratio. Parameters with equal recipes share kernel calls."""
-        return None
+    recipe: Callable[[ParamSpec, int], Recipe | None] | None = None
+    """What gives a parameter its trust ratio, by its owner. Those with equal recipes share kernel calls."""
 
     transform: Callable[[str, Tensor, Tensor], None] | None = None
     """Edits the reduced, clipped gradient of a whole tensor, given its name and weights."""
 
-    after_bucket_update: Callable[[BucketState, Tensor | None], None] | None = None
-    """Follows every update of every bucket, also of one that had no gradient. On an accelerator the second
-    argument may be a flag: if it is 1, the update was skipped, and nothing may change."""
+    after_bucket_update: Callable[[BucketState, Update], None] | None = None
+    """Follows every update of every bucket, also of one that had no gradient."""
 
     # Around an update.
 
-    def before_update(self, gradient: Gradient) -> None: ...
+    def before_update(self, gradient: Gradient) -> None:
+        """Have a say in the verdict, once for each update. A rank that updates during backward asks for that
+        as backward begins, and any other in `step()`."""
 
     def learn(self, outcome: Outcome) -> None:
-        """Called once per update with a gradient, at the latest before the next backward or step."""
+        """Called once per update with a gradient, at the latest before the next backward, step or save."""
 
     def after_update(self, replica: Replica, outcome: Outcome) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
+        """Plain values, alike on all ranks, under keys that no other stage has. Give a sequence as a tuple,
+        which torch's distributed checkpoints save as one value."""
         return {}
 
-    def hints(self) -> dict[str, Any]:
-        """Saved and loaded with `state_dict` where that is possible. The result does not depend on them."""
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """`state` has all stages' keys, and lacks this one's if the saved run did not have it."""
 
 
 def label(key: str, options: Mapping[str, Any]) -> str:

@@ -1,36 +1,38 @@
 """From a policy and parameter shapes to buckets, owners and predicted bytes. No torch, no processes."""
 
-from distopt.plan.layout import (
-    ALIGN,
-    BLOCK,
-    BLOCK_BYTES,
-    BucketPlan,
-    ParamSpec,
-    Piece,
-    Setting,
-    Slot,
-    make_buckets,
-)
+from distopt.plan.layout import BucketPlan, ParamSpec, Piece, Setting, Slot, make_buckets
+from distopt.plan.ownership import Ownership
 from distopt.plan.plan import Plan
-from distopt.plan.policy import EXACT, MASTER, SHOWN, ElementState, Policy
-from distopt.plan.spread import Cause, Spread
+from distopt.plan.policy import Consumer, Policy
+from distopt.plan.schedule import INSTEAD, TOO_LATE, Schedule, Timing
+from distopt.plan.spread import Cause, Split, Spread
+from distopt.plan.storage import MASTER, ElementState, Residence
+from distopt.plan.wire import ALIGN, BLOCK, BLOCK_BYTES, ITEM_BYTES, Wire
 
 __all__ = [
     "ALIGN",
     "BLOCK",
     "BLOCK_BYTES",
-    "EXACT",
+    "INSTEAD",
+    "ITEM_BYTES",
     "MASTER",
-    "SHOWN",
+    "TOO_LATE",
     "BucketPlan",
     "Cause",
+    "Consumer",
     "ElementState",
+    "Ownership",
     "ParamSpec",
     "Piece",
     "Plan",
     "Policy",
+    "Residence",
+    "Schedule",
     "Setting",
     "Slot",
+    "Split",
     "Spread",
+    "Timing",
+    "Wire",
     "make_buckets",
 ]

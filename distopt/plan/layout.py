@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distopt.plan.ownership import Cuts, Dealer
-from distopt.plan.policy import EXACT, MASTER, SHOWN, Policy
+from distopt.plan.accumulation import LocalAccumulation
+from distopt.plan.ownership import Cuts, Dealer, Ownership
+from distopt.plan.policy import Policy
 from distopt.plan.spread import Spread
+from distopt.plan.storage import MASTER, Columns, Residence
+from distopt.plan.wire import ALIGN, ITEM_BYTES, Wire
 
-# ATen's vectorised kernels give the same bits wherever a tensor is cut at a multiple of this.
-ALIGN = 64
-# Under `compress`, this many elements travel as a byte each and one scale.
-BLOCK, BLOCK_BYTES = 256, 260
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_PLAIN = Wire()
 
 
 class BlockPlace(NamedTuple):
@@ -57,11 +56,9 @@ class ParamSpec:
     """Only an embedding reads it, so most rows of a dense gradient are zero."""
     place: BlockPlace | None = None
     state_format: str | None = None
-    """What the strategy or the optimizer asks for. `storage` says what the state gets."""
+    """What the optimizer asks for. `storage` says what the state gets."""
     row_wise: bool = False
     """Its state has one number for each row."""
-    unknown_bytes: int = 0
-    """An estimate of the state, if the optimizer is not one that distopt knows."""
     spread: Spread | None = None
     padding: int = 0
     """By how much another rank's part is larger."""
@@ -105,19 +102,19 @@ class Setting:
         return self.transport in ("p2p", "shared_memory")
 
 
-def state_dtype(dtype: str, policy: Policy) -> str:
-    """That of the masters, if weights of this dtype have any."""
-    masters = (state.dtypes for state in policy.element_state if state.name == MASTER)
-    return next(masters, {}).get(dtype, dtype)
-
-
-def storage(spec: ParamSpec, policy: Policy) -> tuple[str | None, bool]:
+def storage(spec: ParamSpec, columns: Columns) -> tuple[str | None, bool]:
     """The format of a parameter's state, unless that is the plain one, and whether its masters are packed."""
+    wanted = (columns.state_format or spec.state_format) if spec.optimizer is not None else None
     # Codes come in groups, which neither a few rows of a table nor the slots of a block are aligned to.
-    wanted = "fp32" if spec.state_format and (spec.sparse or spec.place is not None) else spec.state_format
-    plain = spec.row_wise or (wanted, state_dtype(spec.dtype, policy)) == ("fp32", "float32")
-    packed = policy.packed and spec.optimizer is not None and spec.dtype == "bfloat16"
+    wanted = "fp32" if wanted and (spec.sparse or spec.place is not None) else wanted
+    plain = spec.row_wise or (wanted, columns.state_dtype(spec.dtype)) == ("fp32", "float32")
+    packed = columns.packed and spec.optimizer is not None and spec.dtype == "bfloat16"
     return None if plain else wanted, packed
+
+
+def residence(spec: ParamSpec, policy: Policy, rank: int) -> Residence:
+    """The update of a sparse table picks its rows on the model's device."""
+    return Residence() if spec.sparse else policy.residences[rank]
 
 
 class Slot(NamedTuple):
@@ -165,13 +162,13 @@ class BucketPlan:
     """It is one block, whose slots need not be aligned, and whose gaps must stay zero."""
     spread: Spread | None = None
     """If there is one, ranks are counted among its `reducers`, here and in `cuts`."""
-    coded_gradients: bool = False
-    coded_weights: bool = False
+    gradients: Wire = _PLAIN
+    weights: Wire = _PLAIN
 
     @property
     def alignment(self) -> int:
-        """Of its slots and cuts. So no block of codes has two tensors in it, or two owners."""
-        return BLOCK if self.coded_gradients or self.coded_weights else ALIGN
+        """Of its slots and cuts. So nothing that a wire encodes as one has two tensors, or two owners."""
+        return max(self.gradients.alignment, self.weights.alignment)
 
     @property
     def size(self) -> int:
@@ -181,9 +178,9 @@ class BucketPlan:
         position = rank % (len(self.cuts) - 1)
         return self.cuts[position], self.cuts[position + 1]
 
-    def held(self, rank: int, policy: Policy) -> tuple[int, int]:
+    def held(self, rank: int, ownership: Ownership) -> tuple[int, int]:
         """The range that `rank` has state for."""
-        return self.owned(rank) if self.sharded and rank not in policy.mirrors else (0, self.size)
+        return self.owned(rank) if self.sharded and rank not in ownership.mirrors else (0, self.size)
 
     def pieces(self, *edges: int) -> list[Piece]:
         """The slots from the first edge to the last, cut at the others."""
@@ -207,13 +204,13 @@ def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -
     A later cohort leaves the optimizer's earlier buckets as they are, so their state stays in place.
     """
     dealers: dict[tuple, Dealer] = {}
-    buckets, burdens = [], _burdens(specs) if policy.by_compute else {}
+    buckets, burdens = [], _burdens(specs) if policy.ownership.by_compute else {}
     for members in _members(specs, setting.bucket_bytes):
         first = specs[members[0]]
-        own = policy.among(first.spread.reducers(0)) if first.spread else policy
+        own = policy.ownership.among(first.spread.reducers(0)) if first.spread else policy.ownership
         if (key := (first.cohort, first.frozen, first.spread)) not in dealers:
             dealers[key] = Dealer((own.shares or [1] * own.size)[: own.owners])
-        buckets.append(_bucket(members, specs, own, setting, dealers[key], burdens))
+        buckets.append(_bucket(members, specs, policy, own, setting, dealers[key], burdens))
     return sorted(buckets, key=lambda bucket: (bucket.local, -min(slot.param for slot in bucket.slots)))
 
 
@@ -264,44 +261,45 @@ def _bucket(
     members: list[int],
     specs: Sequence[ParamSpec],
     policy: Policy,
+    ownership: Ownership,
     setting: Setting,
     dealer: Dealer,
     burdens: Mapping[str, int],
 ) -> BucketPlan:
     first = specs[members[0]]
     optimized = first.optimizer is not None
-    sharded = policy.sharded and optimized and not first.local
-    codable = policy.size > 1 and not (first.local or first.sparse) and first.place is None
-    coded_gradients = codable and policy.coded_gradients
-    coded_weights = codable and policy.coded_weights and sharded and policy.groups == 1
-    unit = BLOCK if coded_gradients or coded_weights else ALIGN
+    sharded = ownership.sharded and optimized and not first.local
+    encodable = ownership.size > 1 and not (first.local or first.sparse) and first.place is None
+    gradients = policy.gradients if encodable else _PLAIN
+    weights = policy.weights if encodable and sharded and ownership.groups == 1 else _PLAIN
+    unit = max(gradients.alignment, weights.alignment)
     # Neighbours of one group merge into one flat range for the kernel.
     members = sorted(members, key=lambda index: specs[index].group)
     sizes = {i: specs[i].numel if first.sparse else align(specs[i].room, unit) for i in members}
     total = sum(sizes.values()) if first.place is None else align(first.place.block_numel)
     # Ranks that update at different times cannot meet to add up partial norms.
-    whole = policy.whole_tensors or first.states is None or (first.layerwise and policy.staggered)
+    whole = ownership.whole_tensors or first.states is None or (first.layerwise and policy.schedule.staggered)
     whole |= first.row_wise and first.place is not None
     cuts: Sequence[int]
     if sharded and whole and first.place is not None:
-        cuts = Cuts.of(total * (np.arange(policy.owners) == dealer.deal([total])[0]))
+        cuts = Cuts.of(total * (np.arange(ownership.owners) == dealer.deal([total])[0]))
     elif sharded and whole:
         loads = [size + burdens.get(specs[index].name, 0) for index, size in sizes.items()]
         owners = dict(zip(members, dealer.deal(loads), strict=True))
         members.sort(key=owners.__getitem__)
-        owned = np.zeros(policy.owners, np.int64)
+        owned = np.zeros(ownership.owners, np.int64)
         for index, owner in owners.items():
             owned[owner] += sizes[index]
         cuts = Cuts.of(owned)
     elif first.sparse:
         rows, width = first.shape
-        cuts = (dealer if sharded else Dealer([1] * policy.owners)).cut(rows, width)
+        cuts = (dealer if sharded else Dealer([1] * ownership.owners)).cut(rows, width)
     elif sharded and not dealer.even:
         cuts = dealer.cut(total // unit, unit)
     else:
         # Equal parts let a collective back end use its own reduce-scatter and all-gather.
-        part = align(max(1, -(-total // policy.owners)), unit)
-        cuts = range(0, part * policy.owners + 1, part)
+        part = align(max(1, -(-total // ownership.owners)), unit)
+        cuts = range(0, part * ownership.owners + 1, part)
     starts: Iterable[int] = accumulate((sizes[index] for index in members), initial=0)
     if offsets := {index: place.offset for index in members if (place := specs[index].place)}:
         members, starts = sorted(members, key=offsets.__getitem__), sorted(offsets.values())
@@ -309,30 +307,28 @@ def _bucket(
     slots = tuple(Slot(i, start, start + specs[i].numel) for i, start in zip(members, starts, strict=False))
     if sharded and first.row_wise and not (whole or first.sparse):
         cuts = _between_rows(cuts, slots, specs, unit)
-    state_format, packed = storage(first, policy)
+    state_format, packed = storage(first, policy.columns)
 
-    kept = {state.name: state for state in policy.element_state if optimized and first.dtype in state.dtypes}
-    kept = {name: state for name, state in kept.items() if coded_weights or name not in (EXACT, SHOWN)}
-    masters = MASTER in kept
-    # An fp16 `.grad` can hold neither the scaled gradient, which would mislead, nor the unscaled one.
-    consumed = optimized and (bool(policy.consumers) or (policy.loss_scaled and first.dtype == "float16"))
-    scatter = sharded and consumed and not policy.mirrors
+    of_stages = (*policy.columns.of_stages, *weights.element_state)
+    kept = {state.name: state for state in of_stages if optimized and first.dtype in state.dtypes}
+    consumed = optimized and policy.consumes(first.dtype)
+    scatter = sharded and consumed and not ownership.mirrors
     # An owner who adds widens what it receives, so gradients that go to it as they are stay narrow.
-    summed_by_owner = (
-        (setting.direct or coded_gradients) and (scatter or not consumed) and not policy.local_window
-    )
+    summed_by_owner = (setting.direct or gradients.to_owners) and (scatter or not consumed)
+    summed_by_owner &= not isinstance(policy.accumulations[0], LocalAccumulation)
     # A group's sum travels on to the other groups, so it has to be wide.
-    wire_dtype = "float32" if masters and (policy.groups > 1 or not summed_by_owner) else first.dtype
+    wide = MASTER in kept and (ownership.groups > 1 or not summed_by_owner)
+    wanted = None if first.local else policy.gradients.dtype
     return BucketPlan(
         slots=slots,
         cuts=cuts,
         dtype=first.dtype,
-        state_dtype=state_dtype(first.dtype, policy),
+        state_dtype=policy.columns.state_dtype(first.dtype),
         state_format=state_format,
         packed=packed,
         row_wise=first.row_wise,
         stage_state=tuple((name, state.dtypes[first.dtype], state.start) for name, state in kept.items()),
-        wire_dtype=policy.reduce_dtype if policy.reduce_dtype and not first.local else wire_dtype,
+        wire_dtype=wanted or ("float32" if wide else first.dtype),
         optimizer=first.optimizer,
         sharded=sharded,
         consumed=consumed,
@@ -343,8 +339,8 @@ def _bucket(
         table=first.table and len(members) == 1 and not first.sparse and 0 < first.room == total,
         block=first.place is not None,
         spread=first.spread,
-        coded_gradients=coded_gradients,
-        coded_weights=coded_weights,
+        gradients=gradients,
+        weights=weights,
     )
 
 

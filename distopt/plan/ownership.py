@@ -3,11 +3,52 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 # A collective involves every rank, so one for each of many owners would take the square of their number.
 FEW_OWNERS = 16
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Which of some ranks update which elements. By default, each of them updates all."""
+
+    size: int
+    shares: tuple[float, ...] | None = None
+    """Relative parts of the state. None: nothing is sharded, and no weights travel."""
+    group_size: int | None = None
+    """Every run of this many ranks shards the state in the same way. None: all ranks are one group."""
+    relayed: bool = False
+    """The groups may round an update differently, so all of them adopt the first group's new weights."""
+    mirrors: frozenset[int] = frozenset()
+    """Ranks that also keep the state that they do not own."""
+    whole_tensors: bool = False
+    """No tensor may be cut between owners."""
+    by_compute: bool = False
+    """Whole tensors are dealt by the work of multiplying them as matrices, as well as by their size."""
+    drifts: bool = False
+    """Each rank owns its own copy, so the weights and the state may differ between two updates."""
+
+    @property
+    def sharded(self) -> bool:
+        return self.shares is not None and self.size > 1
+
+    @property
+    def owners(self) -> int:
+        """Into how many parts a bucket is cut. Rank r holds the part `r % owners`."""
+        return self.group_size or self.size
+
+    @property
+    def groups(self) -> int:
+        return self.size // self.owners
+
+    def among(self, ranks: Sequence[int]) -> "Ownership":
+        """The same for a bucket that only these ranks reduce and update."""
+        shares = self.shares and tuple(self.shares[rank] for rank in ranks)
+        mirrors = frozenset(place for place, rank in enumerate(ranks) if rank in self.mirrors)
+        return replace(self, size=len(ranks), shares=shares, mirrors=mirrors)
 
 
 class Cuts(array):

@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from distopt.fields import format_ranks
-from distopt.plan.layout import BLOCK, BLOCK_BYTES, ITEM_BYTES, BucketPlan, ParamSpec, Setting, make_buckets
+from distopt.plan.layout import BucketPlan, ParamSpec, Setting, make_buckets
 from distopt.plan.memory import Memory, owned_lengths
 from distopt.plan.ownership import few_owners
 from distopt.plan.policy import Policy
+from distopt.plan.wire import ITEM_BYTES, Wire
 
 _LISTED = 16
 
@@ -25,10 +26,10 @@ class Plan:
         setting: Setting,
         ranks: Sequence[int],
         heading: Sequence[str] = (),
-        notes: Callable[["Plan"], list[object]] = lambda _: [],
+        notes: Callable[["Plan"], list[str]] = lambda _: [],
     ) -> None:
         self._specs = specs
-        self._policy = policy
+        self._policy, self._ownership = policy, policy.ownership
         self._setting = setting
         self._ranks = ranks
         self._buckets = make_buckets(specs, policy, setting)
@@ -46,11 +47,19 @@ class Plan:
 
     def _state_notes(self) -> Iterator[str]:
         """A compact format may come from the strategy, or from the optimizer's own argument."""
-        asked = [(self._specs[bucket.slots[0].param], bucket.state_format) for bucket in self._buckets]
-        compact = [(spec, given) for spec, given in asked if spec.state_format in ("bf16", "int8")]
-        if formats := sorted({given for spec, given in compact if given and given == spec.state_format}):
-            yield f"The state is stored as {' and '.join(formats)}, which changes the result a little."
-        if names := [spec.name for spec, given in compact if given != spec.state_format]:
+        formats, names = set(), []
+        for bucket in self._buckets:
+            spec = self._specs[bucket.slots[0].param]
+            asked = self._policy.columns.state_format or spec.state_format
+            if asked in ("bf16", "int8") and bucket.optimizer is not None:
+                if asked == bucket.state_format:
+                    formats.add(asked)
+                else:
+                    names.append(spec.name)
+        if formats:
+            listed = " and ".join(sorted(formats))
+            yield f"The state is stored as {listed}, which changes the result a little."
+        if names:
             yield f"Sparse tables, row-wise sums and cuDNN's RNNs keep fp32 state, as {names[0]} does."
 
     @cached_property
@@ -59,7 +68,7 @@ class Plan:
 
     @property
     def state_bytes(self) -> tuple[int, ...]:
-        """The optimizer's and the stages' state on each rank's device. An unknown one's is estimated."""
+        """The optimizer's and the stages' state on each rank's device, without an unknown optimizer's."""
         return self._memory.on_device
 
     @property
@@ -77,18 +86,18 @@ class Plan:
         """Dense gradients and weights that each rank sends for one backward and one update."""
         totals = self._sent_across.copy()
         for bucket in self._travelling():
-            owned, size = owned_lengths(bucket, self._policy), len(bucket.cuts) - 1
+            owned, size = owned_lengths(bucket, len(self._ranks)), len(bucket.cuts) - 1
             to_owners, from_owner = bucket.size - owned, owned * (size - 1)
-            in_codes = bucket.coded_gradients and self._policy.groups == 1
+            wire = bucket.gradients if self._ownership.groups == 1 else Wire()  # Or it serves between groups.
             # Gloo's own reduce-scatter is an all-reduce.
-            scatter = bucket.scatter and (self._setting.direct or self._setting.backend != "gloo" or in_codes)
+            scatters = self._setting.direct or self._setting.backend != "gloo" or wire.to_owners
             gathered = 2 * bucket.size * (size - 1) // size if self._all_reduces(bucket) else from_owner
-            gradients = to_owners if scatter else to_owners + gathered
-            if self._all_reduces(bucket) and not in_codes:
+            gradients = to_owners if bucket.scatter and scatters else to_owners + gathered
+            if self._all_reduces(bucket) and not wire.to_owners:
                 gradients = gathered
-            totals += _nbytes(gradients, bucket.wire_dtype, in_codes)
+            totals += wire.nbytes(gradients, bucket.wire_dtype)
             if bucket.sharded:
-                totals += _nbytes(gathered, bucket.dtype, bucket.coded_weights)
+                totals += bucket.weights.nbytes(gathered, bucket.dtype)
         return tuple(totals.tolist())
 
     def _all_reduces(self, bucket: BucketPlan) -> bool:
@@ -98,13 +107,13 @@ class Plan:
     @cached_property
     def _sent_across(self) -> np.ndarray:
         """What each rank sends to other groups."""
-        policy, groups = self._policy, self._policy.groups
-        totals, group = np.zeros(policy.size, dtype=np.int64), np.arange(policy.size) // policy.owners
+        size, groups = self._ownership.size, self._ownership.groups
+        totals, group = np.zeros(size, dtype=np.int64), np.arange(size) // self._ownership.owners
         for bucket in self._travelling() if groups > 1 else ():
-            owned = owned_lengths(bucket, self._policy)
+            owned = owned_lengths(bucket, len(self._ranks))
             summed = owned * (group + 1) // groups - owned * group // groups
-            totals += _nbytes(owned + summed * (groups - 2), bucket.wire_dtype, bucket.coded_gradients)
-            if policy.relayed and bucket.sharded:
+            totals += bucket.gradients.nbytes(owned + summed * (groups - 2), bucket.wire_dtype)
+            if self._ownership.relayed and bucket.sharded:
                 totals += (group == 0) * owned * (groups - 1) * ITEM_BYTES[bucket.dtype]
         return totals
 
@@ -117,7 +126,7 @@ class Plan:
 
     def _owned_names(self) -> dict[int, list[str]]:
         """The parameters that each rank of the first group owns all or a part of."""
-        names: dict[int, list[str]] = {rank: [] for rank in range(self._policy.owners)}
+        names: dict[int, list[str]] = {rank: [] for rank in range(self._ownership.owners)}
         for bucket in self._buckets:
             for slot in bucket.slots if bucket.sharded else ():
                 for owner in bucket.owners(slot):
@@ -146,7 +155,9 @@ class Plan:
 
     def _table(self) -> list[str]:
         sharded = [bucket for bucket in self._buckets if bucket.sharded]
-        owned = sum((owned_lengths(bucket, self._policy) for bucket in sharded), np.zeros(self._policy.size))
+        owned = sum(
+            (owned_lengths(bucket, len(self._ranks)) for bucket in sharded), np.zeros(self._ownership.size)
+        )
         whole = sum(bucket.size for bucket in sharded)
         rows = [("rank", "owns", "state", "sends per update", "on the host")]
         for index, rank in enumerate(self._ranks[:_LISTED]):
@@ -160,7 +171,7 @@ class Plan:
             )
             state, sent, host = (own[index] for own in (self.state_bytes, self.sent_bytes, self.host_bytes))
             rows.append((str(rank), part, show_bytes(state), show_bytes(sent), show_bytes(host)))
-        layout = "{:>6}  {:>7}  {:>10}  {:>16}" + "  {:>12}" * any(self.host_bytes)
+        layout = "{:>6}  {:>7}  {:>10}  {:>16}" + ("  {:>12}" if any(self.host_bytes) else "")
         lines = [layout.format(*row) for row in rows]
         if any(self.host_bytes):
             lines.append(
@@ -169,9 +180,8 @@ class Plan:
         if len(self._ranks) > _LISTED:
             most = show_bytes(max(self.state_bytes[_LISTED:]))
             lines.append(f"  {format_ranks(self._ranks[_LISTED:])}: at most {most} of state each")
-            lines[-1] += f", and {show_bytes(max(self.host_bytes[_LISTED:]))} on the host" * any(
-                self.host_bytes
-            )
+            if any(self.host_bytes):
+                lines[-1] += f", and {show_bytes(max(self.host_bytes[_LISTED:]))} on the host"
         if self._policy.split and not sharded:
             return lines
         return [*lines, f"Unsharded, each rank would hold {show_bytes(self.unsharded_state_bytes)} of state."]
@@ -179,30 +189,27 @@ class Plan:
     def _traffic(self) -> str:
         ddp = 0
         for bucket in self._travelling():
-            senders = self._policy.size - (bucket.spread.count if bucket.spread else 1)
+            senders = self._ownership.size - (bucket.spread.count if bucket.spread else 1)
             ddp += 2 * senders * self._numel(bucket) * ITEM_BYTES[bucket.dtype]
         if not ddp:
-            return f"Traffic: no dense gradients travel{', but in the model itself' * self._policy.split}."
+            where = ", but in the model itself" if self._policy.split else ""
+            return f"Traffic: no dense gradients travel{where}."
         text = f"Traffic: {sum(self.sent_bytes) / ddp:.2f} times that of DDP."
         if any(bucket.sharded and not bucket.scatter for bucket in self._travelling()):
-            cost = "1.5 times as much" if self._policy.groups == 1 else "more"
+            cost = "1.5 times as much" if self._ownership.groups == 1 else "more"
             text += f" Every rank receives the whole gradient and then the weights, which costs {cost};"
-            cause = "a rank that keeps the whole state" if self._policy.mirrors else "stage 1 alone"
+            cause = "a rank that keeps the whole state" if self._ownership.mirrors else "stage 1 alone"
             text += f" {cause} needs that."
         if any(map(self._all_reduces, self._travelling())):
             text += " Unequal parts among so many owners take an all-reduce each way;"
             text += " equal shares or `sharded.group_size` avoid that."
-        if self._policy.groups > 1:
+        if self._ownership.groups > 1:
             across = self._sent_across.sum() / sum(self.sent_bytes)
             text += (
-                f" The state is sharded within each of {self._policy.groups} groups of {self._policy.owners} "
-                f"ranks, and {across:.0%} of the traffic is between groups."
+                f" The state is sharded within each of {self._ownership.groups} groups of "
+                f"{self._ownership.owners} ranks, and {across:.0%} of the traffic is between groups."
             )
         return text
-
-
-def _nbytes(numel: np.ndarray | int, dtype: str, coded: bool) -> np.ndarray | int:
-    return numel * BLOCK_BYTES // BLOCK if coded else numel * ITEM_BYTES[dtype]
 
 
 def show_bytes(size: float) -> str:

@@ -62,3 +62,27 @@ class Spread:
         An expert's gradient has terms from the losses of all ranks, so its divisor is the whole weight.
         """
         return len(self.parts) if self.averaged else self.count if self.cut else 1
+
+
+@dataclass(frozen=True)
+class Split:
+    """How the model is divided between the ranks. It is false if every rank has all of it."""
+
+    fsdp: bool = False
+    """FSDP shards some parameters, and averages their gradients."""
+    batches: tuple[int, ...] = ()
+    """Under tensor parallelism: for each rank, the first of those that work on the same batch."""
+    by_stage: Spread | None = None
+    """Of the tensors that a stage lets differ between the ranks."""
+
+    def __bool__(self) -> bool:
+        return bool(self.mixes or self.batches)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether the model's own backward adds up the gradients of different batches."""
+        return self.fsdp or self.by_stage is not None
+
+    @property
+    def ranks_per_batch(self) -> int:
+        return self.batches.count(0) or 1

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,21 +13,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.errors import CheckpointError, DistoptError
-from distopt.meta.schedules import Obstacle
-from distopt.plan import Plan
+from distopt.plan import INSTEAD, TOO_LATE, Plan
 from distopt.runtime.backward.backward_pass import BackwardPass, BackwardState
+from distopt.runtime.backward.coordinator import Coordinator
 from distopt.runtime.backward.ddp_hook import CommHook, DDPHooks
 from distopt.runtime.backward.grad_requests import GradRequests
 from distopt.runtime.backward.hooks import FsdpHooks, Hooks, ModuleHooks, weighted_backward
-from distopt.runtime.backward.messages import CALLS, Op
 from distopt.runtime.buckets import replicas
 from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.buffers import preserved
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.agreement import together
 from distopt.runtime.core.context import RankContext
-from distopt.runtime.core.interruption import interrupted_frame, is_inside_distopt
+from distopt.runtime.core.header import CALLS, Call, Op, Verdict
 from distopt.runtime.core.progress import Progress, StepResult
+from distopt.runtime.grads import agreement
 from distopt.runtime.grads.window import AccumulationWindow
 from distopt.runtime.setup.add_param_group import plan_with_group
 from distopt.runtime.setup.aliases import aliases_kept, shared_memory_kept_on_error
@@ -41,10 +41,7 @@ from distopt.runtime.state.own_methods import MethodCall
 from distopt.runtime.step.notices import Notices
 from distopt.runtime.step.stepper import Stepper
 
-_ASK_TO_STOP = (
-    "In the handler, call optimizer.request_stop(). Then save in the loop, after the step() for which "
-    "optimizer.last_step.stop_requested is true."
-)
+_OF_THE_STATE = (Op.SAVE, Op.LOAD, Op.CONSOLIDATE)
 
 
 class Engine:
@@ -93,15 +90,23 @@ class Engine:
         with aliases_kept([one for one, spec in pairs if spec.cohort == inventory.cohort], self.model):
             program, new = build_program(self.context, inventory, self._planner, plan, before)
         self.plan, self._program = plan, program
-        self._window = AccumulationWindow(self.context, program, self.progress)
+        self._window = window = AccumulationWindow(self.context, program, self.progress)
         if earlier is not None:
             self._hooks.close()
-            self._backward.stepper.pending.close()
-            self._window.gradients.take_over(earlier.gradients)
-        self._backward: BackwardPass = BackwardPass(Stepper(self._window, self.inventory, self.notices))
-        self._requests = GradRequests(self._backward)
-        self._window.gradients.ledger.server = weakref.ref(self._requests)
-        self.state = OptimizerState(self._window, self.inventory)
+            window.gradients.take_over(earlier.gradients)
+        self._stepper = stepper = Stepper(window, inventory)
+        sections = (
+            partial(agreement.consumed_section, window),
+            stepper.section,
+            partial(agreement.kept_section, window),
+            stepper.buffers.section,
+            stepper.drift.section,
+            self.notices.section,
+        )
+        self._coordinator = Coordinator(window, stepper, sections, inventory.ddp is not None)
+        self._backward = BackwardPass(window, self._coordinator, stepper.wait)
+        self._requests = GradRequests(self._backward, self._coordinator, stepper)
+        self.state = OptimizerState(window, inventory)
         return new
 
     def _take_over(self) -> None:
@@ -126,17 +131,27 @@ class Engine:
         self.context.require_working()
         self._backward.synchronize()
 
-    def begin(self, op: Op) -> None:
-        """Begin a collective call that has nothing to do with gradients."""
-        if interrupted_frame() is not None:
-            raise (CheckpointError if op in (Op.SAVE, Op.LOAD, Op.CONSOLIDATE) else DistoptError)(
-                f"{CALLS[op]} was called in a signal handler, which may interrupt a step, and finds each "
-                f"rank at another point. {_ASK_TO_STOP}"
-            )
+    @contextlib.contextmanager
+    def collective(self, op: Op) -> Iterator[None]:
+        """Around a collective call that has nothing to do with gradients."""
+        self._require_idle(CALLS[op], CheckpointError if op in _OF_THE_STATE else DistoptError)
+        with self.context.busy:
+            self._meet(op)
+            yield
+
+    def _meet(self, op: Op) -> None:
         self.synchronize()
         self._require_outside_backward(CALLS[op])
-        self._backward.handshake(op)
+        self._coordinator.meet(Call(op))
         self.inventory.layout.reshard()
+
+    def _require_idle(self, action: str, error: type[DistoptError]) -> None:
+        if self.context.busy:
+            raise error(
+                f"{action} was called in the middle of another call of this optimizer, as by a signal "
+                "handler. There, call optimizer.request_stop(). Then save in the loop, after the step() for "
+                "which optimizer.last_step.stop_requested is true."
+            )
 
     def _require_outside_backward(self, action: str) -> None:
         if self._backward.state is not BackwardState.IDLE:
@@ -153,7 +168,7 @@ class Engine:
             )
         weighted_backward(self._backward, loss, weight)
 
-    def loss_scaled(self) -> AbstractContextManager[float]:
+    def scaled_pass(self) -> AbstractContextManager[float]:
         """Around a pass that adds to the earlier ones, as a plain one does. Gives the factor for its loss."""
         self.synchronize()
         self._window.require_own_weights("the next backward")
@@ -170,14 +185,6 @@ class Engine:
         """Tidy up if the last backward ended in an exception."""
         self.context.require_working()
         self._backward.recover()
-        self._backward.stepper.watch.note(Obstacle.GRADIENTS)
-        self._backward.stepper.watch.warn("cleared the gradient", Obstacle.GRADIENTS)
-
-    def groups(self) -> list[dict[str, Any]]:
-        """For the user, who may be about to change them."""
-        if self.context.schedule.watches and not self.context.closed:
-            self._backward.stepper.watch.note(Obstacle.OPTIONS)
-        return self.inventory.groups
 
     # The update.
 
@@ -195,76 +202,71 @@ class Engine:
 
     def clip(self, max_norm: float) -> Tensor:
         self.context.require_working()
-        schedule, stepper, window = self.context.schedule, self._backward.stepper, self._window
-        if schedule.fixed_in_backward:
-            if max_norm == math.inf and (squares := stepper.norms.monitored()) is not None:
-                return stepper.as_result(squares[: self._program.common_rows].sum().sqrt())
+        stepper, window = self._stepper, self._window
+        if self.context.schedule.fixed_in_backward:
+            if max_norm == math.inf and (squares := window.findings.observed) is not None:
+                return stepper.as_result(stepper.norms.total(squares))
             raise DistoptError(
-                f"clip_grad_norm_() comes too late: {schedule.too_late}. To clip, {schedule.instead}. "
+                f"clip_grad_norm_() comes too late: {TOO_LATE}. To clip, {INSTEAD}. "
                 "To read the norm, turn on `monitor`."
             )
-        stepper.watch.note(Obstacle.GRADIENTS, always=True)
-        self._inspect("clip_grad_norm_()")
-        if self._program.consumed:
+        with self.context.busy:
+            self._inspect("clip_grad_norm_()")
             window.gradients.limit_norm(max_norm)
-        if not window.closing:
-            return torch.full((), math.nan, device=self.context.device)
-        return stepper.clip(self._backward.handshake(Op.CLIP).weight, max_norm)
+            if not window.closing:
+                return torch.full((), math.nan, device=self.context.device)
+            return stepper.clip(self._coordinator.meet(Call(Op.CLIP)))
 
     def step(self, flush: bool, options: Mapping[str, Any]) -> None:
         self._view.require_intact()
-        self.context.require_working()
-        watch = self._backward.stepper.watch
-        if options:
-            watch.note(Obstacle.OPTIONS)
-        watch.disarm(in_step=True)
-        self._inspect("step()")
-        if flush or self._window.closing:
-            self._update(flush, options)
-            return
-        if self._window.reduces:
-            self._backward.handshake(Op.MICRO_STEP)
-        self._window.end_micro_batch()
-        self.progress.record(StepResult(self.progress))
-        self.progress.result.note_wait(self.context.waiting.take())
-
-    def _update(self, flush: bool, options: Mapping[str, Any]) -> None:
-        stepper, late = self._backward.stepper, None
-        self.inventory.layout.reshard()
-        if self._view.edited_too_late():
-            late = "optimizer.state was edited"
-        elif options:
-            late = f"`{next(iter(options))}` was given"
-        complaint, hyper = stepper.late_edits.complaint(late), stepper.read_hyperparams()
-        verdict = self._backward.handshake(Op.UPDATE, hyper)
-        headers = verdict.headers
-        weight = verdict.weight if self._window.fixed is None else self._window.fixed.weight
-        if weight:
-            self._view.hold(None)
-        stepper.choose_buffers(verdict.buffer_source(), late_agree=len(set(headers.late_buffers)) == 1)
-        stepper.update(hyper, weight, verdict.max_norm(), flush, options)
-        schedule, obstacle = self.context.schedule, Obstacle(max(headers.obstacle))
-        if weight and (schedule.watches or (schedule.guards and obstacle)):
-            stepper.tell_schedule(obstacle)
+        with self.context.busy:
+            self._inspect("step()")
+            if not (flush or self._window.closing):
+                self._end_micro_batch()
+                return
+            verdict, complaint = self._update(flush, options)
         result = self.progress.result
-        # On an accelerator, to learn whether the update was applied would make the host wait.
-        if self.chain.followers or self.context.device.type == "cpu":
-            self.progress.learn()
-        for stage in self.chain.followers:
+        for stage in self.chain.followers:  # They may run the user's code, which may save.
             stage.after_update(self, result)
-        result.note_wait(self.context.waiting.take())
-        drifted = stepper.drift.parted(headers.drift)
-        result.note_stop(self.notices.hear(headers))
-        for explain in drifted:
-            self.begin(Op.CHECK)
+        result.wait_s, result.stop_requested = self.context.waiting.take(), self.notices.hear(verdict)
+        for explain in self._stepper.drift.parted(verdict):
+            self._meet(Op.CHECK)
             with self.context.all_or_nothing():
                 warning = explain()
             warnings.warn(warning, stacklevel=2)
         if complaint is not None:
             raise DistoptError(complaint)
 
+    def _end_micro_batch(self) -> None:
+        if self._window.reduces:
+            self._coordinator.meet(Call(Op.MICRO_STEP))
+        self._window.end_micro_batch()
+        self.progress.record(StepResult(self.progress))
+        self.progress.result.wait_s = self.context.waiting.take()
+
+    def _update(self, flush: bool, options: Mapping[str, Any]) -> tuple[Verdict, str | None]:
+        """Also returns what came too late for an update that backward had fixed."""
+        stepper, late = self._stepper, None
+        self.inventory.layout.reshard()
+        if self._view.edited_too_late():
+            late = "optimizer.state was edited"
+        elif options:
+            late = f"`{next(iter(options))}` was given"
+        complaint, hyper = stepper.late_edits.complaint(late), stepper.read_hyperparams()
+        verdict = self._coordinator.meet(Call(Op.UPDATE, hyper))
+        stepper.update(hyper, verdict, flush, options)
+        if self.progress.result.weight:
+            self._view.hold(None)
+        # On an accelerator, to learn whether the update was applied would make the host wait.
+        if self.chain.followers or self.context.device.type == "cpu":
+            self.progress.learn()
+        return verdict, complaint
+
     def add_param_group(self, group: dict[str, Any], taker: Optimizer | None) -> None:
-        self.begin(Op.ADD_GROUP)
+        with self.collective(Op.ADD_GROUP):
+            self._add_param_group(group, taker)
+
+    def _add_param_group(self, group: dict[str, Any], taker: Optimizer | None) -> None:
         window = self._window
         window.require_own_weights("add_param_group()")
         window.gradients.inspect()
@@ -287,9 +289,8 @@ class Engine:
     def call_own_method(self, original: Optimizer, name: str, /, *args: Any, **kwargs: Any) -> Any:
         self.context.require_working()
         probe = self._planner.probes[self.inventory.optimizers.index(original)]
-        return MethodCall(self._backward, original, probe, name, lambda: self._view.hold(None))(
-            *args, **kwargs
-        )
+        parts = (self._backward, self._coordinator, self.inventory.groups)
+        return MethodCall(*parts, original, probe, name, lambda: self._view.hold(None))(*args, **kwargs)
 
     # The replicas.
 
@@ -297,25 +298,24 @@ class Engine:
         self.synchronize()
         with self.context.all_or_nothing():
             replicas.average_weights(self.context, self._program, self.progress.step)
-            self._backward.stepper.sync_buffers()
+            self._stepper.buffers.sync()
 
     def check_replicas(self) -> None:
-        self.begin(Op.CHECK)
-        with self.context.all_or_nothing():
+        with self.collective(Op.CHECK), self.context.all_or_nothing():
             error = replicas.compare_weights(self.context, self.inventory.replicated())
         if error is not None:
             raise error
 
     @contextlib.contextmanager
-    def showing(self, name: str) -> Iterator[None]:
-        self.begin(Op.SHOW)
-        self._window.require_own_weights("entering it again")
+    def showing(self, name: str, call: str) -> Iterator[None]:
+        with self.collective(Op.SHOW):
+            self._window.require_own_weights("entering it again")
         if self._window.fixed is not None:
-            raise DistoptError("The update has begun during backward. Call step() before ema_weights().")
+            raise DistoptError(f"The update has begun during backward. Call step() before {call}.")
         with (
             replicas.showing(self.context, self._program, name, self.progress.apart),
             preserved(self.model),
-            self._window.suspended(),
+            self._window.suspended(call),
         ):
             try:
                 yield
@@ -330,14 +330,13 @@ class Engine:
         return self._view.live(self.state, self._window.fixed is not None)
 
     def consolidate(self, root: int) -> None:
-        self.begin(Op.CONSOLIDATE)
-        self._window.require_own_weights("saving the state", CheckpointError)
-        self._view.hold(self.state.consolidate(root))
+        with self.collective(Op.CONSOLIDATE):
+            self._window.require_own_weights("saving the state", CheckpointError)
+            self._view.hold(self.state.consolidate(root))
 
     def saving(self) -> AbstractContextManager[None]:
         """Around `state_dict()`."""
-        if is_inside_distopt(interrupted_frame()):
-            raise CheckpointError(f"state_dict() was called in a signal handler, in mid-step. {_ASK_TO_STOP}")
+        self._require_idle("state_dict()", CheckpointError)
         self.synchronize()
         if self.context.schedule.fixed_in_backward:
             self._require_outside_backward("state_dict()")
@@ -347,7 +346,7 @@ class Engine:
 
     def export(self, packed: dict[str, Any], portable: bool) -> dict[str, Any]:
         """Fill a state dict. Unless it is to be `portable`, it is whole if this rank has all the state."""
-        if portable and self._program.experts and self.context.policy.experts > 1:
+        if portable and self._program.sets > 1:
             warnings.warn(
                 "torch.distributed.checkpoint takes the weights of all experts of one name for copies, and "
                 "keeps only one. Use distopt.save() and distopt.load().",
@@ -393,22 +392,24 @@ class Engine:
         self.all_close = True
 
     def _release(self) -> None:
-        context, pending = self.context, self._backward.stepper.pending
+        context, pending = self.context, self._stepper.pending
         try:
             if self._backward.state is BackwardState.REDUCING:
                 context.fail(DistoptError("the optimizer was closed during backward"))
             if context.failure is None:
                 pending.wait_for_all()
-                self._backward.stepper.watch.warn("ended", Obstacle.WEIGHTS)
         finally:
             context.close(self.all_close)
-            pending.close()
+            pending.release_all()
             if context.failure is not None:
                 for bucket in self._program.optimized:
                     bucket.flat_params.withdraw()  # A slow owner may not have heard of the failure yet.
+            if self._backward.reduction is not None:
+                self._backward.reduction.rereads.lift()
             self._hooks.close()
             self._window.gradients.lift()
             for param in self._program.params:
                 WRAPPED.pop(id(param), None)
             self._view = LiveView()
-            del self._program, self._window, self._backward, self._requests, self._hooks, self.state
+            del self._program, self._window, self._stepper, self._coordinator, self._backward
+            del self._requests, self._hooks, self.state

@@ -163,7 +163,7 @@ def json_schema() -> Json:
     models = settings["$defs"]
     blocks = {name: models[block.__name__] for name, block in schema.BLOCKS.items()}
     general = {name: _key(name, settings["properties"][name], models) for name in schema.GENERAL_KEYS}
-    general["unshared"] = _or_null(general["unshared"])
+    general |= {name: _or_null(general[name]) for name in ("unshared", "timeout_s")}
     override = {
         "description": "What differs on these ranks.",
         "type": "object",

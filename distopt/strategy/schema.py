@@ -22,6 +22,8 @@ OPTIMIZER_OPTIONS = {
     "sgd": (*_COMMON, "momentum", "dampening", "nesterov"),
 }
 
+LONGEST_WAIT_S = 1_000_000
+
 
 class _Hyperparameters(Block):
     lr: NonNegative | None = Field(None, description="Learning rate.")
@@ -122,8 +124,10 @@ class Settings(_Blocks):
     bucket_mb: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
         "auto", description="Size of the buckets in which gradients are reduced, in MiB."
     )
-    timeout_s: Annotated[float, Field(gt=0, le=1_000_000), BeforeValidator(as_number)] = Field(
-        600.0, description="Seconds to wait for another rank before raising an error."
+    timeout_s: Annotated[float, Field(gt=0, le=LONGEST_WAIT_S), BeforeValidator(as_number)] | None = Field(
+        None,
+        description="Seconds to wait for another rank before raising an error. If unset, the timeout of your "
+        "process group.",
     )
     unshared: Selectors = Field(
         (), description="Parameters and buffers that stay each rank's own, as on DDP's ignore list."

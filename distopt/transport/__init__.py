@@ -4,21 +4,19 @@ import torch
 import torch.distributed as dist
 
 from distopt.transport import segments
-from distopt.transport.base import Later, Pending, SharedWeights, Squares, Transport
-from distopt.transport.coded import in_bytes
+from distopt.transport.base import Later, Pending, SharedWeights, Squares, Sums, Transport
 from distopt.transport.collective import Collective
 from distopt.transport.control import Control
 from distopt.transport.direct import Direct
 from distopt.transport.group import Group
 from distopt.transport.p2p import PointToPoint
 from distopt.transport.shared import SharedMemory
-from distopt.transport.spans import Addends, Chunk, Coding, Prepared, Spans
+from distopt.transport.spans import Addends, Chunk, Prepared, Spans
 from distopt.transport.steps import Steps, complete
 
 __all__ = [
     "Addends",
     "Chunk",
-    "Coding",
     "Control",
     "Direct",
     "Group",
@@ -30,12 +28,12 @@ __all__ = [
     "Spans",
     "Squares",
     "Steps",
+    "Sums",
     "Transport",
     "availability",
     "choose",
     "complete",
     "connect",
-    "in_bytes",
 ]
 
 

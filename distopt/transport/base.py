@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distopt.transport.coded import summing_codes
 from distopt.transport.group import Group
-from distopt.transport.spans import Chunk, Coding, Range, Spans
+from distopt.transport.spans import Chunk, Range, Spans
 from distopt.transport.steps import Steps, complete
 
 
@@ -59,6 +58,23 @@ class Squares(NamedTuple):
     values: np.ndarray
 
 
+class Sums(Protocol):
+    """As much of a `Transport` as a sum of gradients needs. A `Wire` may put its own around one."""
+
+    takes_spans: bool
+    scatters: bool
+
+    def summing(
+        self,
+        data: Spans,
+        cuts: Sequence[int],
+        factors: Sequence[float],
+        out: Tensor | None,
+        what: str,
+        measured: Sequence[Range] = (),
+    ) -> Steps[list[Squares] | None]: ...
+
+
 class Transport(ABC):
     """All ranks make the same calls in the same order, one thread at a time.
 
@@ -67,6 +83,7 @@ class Transport(ABC):
     """
 
     takes_spans = False
+    """Whether the data to sum may have `loose` spans."""
     scatters = False
     """Whether it has `scatter`, which leaves the adding to the caller."""
     in_flight = (16 << 20, 1)
@@ -102,22 +119,6 @@ class Transport(ABC):
         With `measured`, only those ranges need be summed. If the pass that adds can also take the squared
         norms of this rank's parts of them, it returns those.
         """
-
-    def summing_codes(
-        self,
-        data: Spans,
-        coding: Coding,
-        cuts: Sequence[int],
-        factors: Sequence[float],
-        out: Tensor | None,
-        what: str,
-    ) -> Steps[None]:
-        """`summing`, with 8 bits for each number that travels."""
-        return summing_codes(self, data, coding, cuts, factors, out, what)
-
-    def takes_loose(self, coding: Coding | None) -> bool:
-        """Whether the data to sum may have `loose` spans."""
-        return self.takes_spans if coding is None else coding.codec.takes_ends
 
     def all_to_all(self, blocks: Tensor, cuts: Sequence[int], terms: Tensor, what: str) -> Awaitable:
         """Start to fill `terms` with each rank's rows of `blocks` for this one. `cuts` count those rows."""

@@ -86,6 +86,12 @@ class Control:
         longest = max(self.numbers(len(data), what))
         return list(map(pickle.loads, self.post(data.ljust(longest, b"\0"), what)()))
 
+    def first_complaint(self, messages: Sequence[str | None]) -> tuple[str, list[int]] | None:
+        """Of a message or None from each rank: the first message, and the global ranks that have it."""
+        first = next(filter(None, messages), None)
+        pairs = zip(self.group.ranks, messages, strict=True)
+        return (first, [rank for rank, message in pairs if message == first]) if first else None
+
     def collect(self, value: Any, root: int, what: str) -> list[Any]:
         """Every rank's `value` on `root`, and an empty list elsewhere."""
         group = self.group

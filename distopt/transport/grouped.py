@@ -7,10 +7,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from distopt.plan import BLOCK
-from distopt.transport.base import Pending, Transport
+from distopt.transport.base import Pending, Sums, Transport
 from distopt.transport.group import Group
-from distopt.transport.spans import Coding, Range, Spans
+from distopt.transport.spans import Range, Spans
 from distopt.transport.steps import Steps, complete
 
 Connect = Callable[[Group], Transport]
@@ -56,32 +55,25 @@ class Grouped(Transport):
         what: str,
         measured: Sequence[Range] = (),
     ) -> Steps[None]:
-        return self.summing_codes(data, None, cuts, factors, out, what)
+        return self.summing_with(self.across, 1, data, cuts, factors, out, what)
 
-    def takes_loose(self, coding: Coding | None) -> bool:
-        return self.takes_spans
-
-    def summing_codes(
+    def summing_with(
         self,
+        across: Sums,
+        unit: int,
         data: Spans,
-        coding: Coding | None,
         cuts: Sequence[int],
         factors: Sequence[float],
         out: Tensor | None,
         what: str,
     ) -> Steps[None]:
-        """Only what travels between the groups is coded."""
+        """`across` sums between the groups, and takes cuts at multiples of `unit`."""
         self._finish_across()
         # Between the groups, too, the part travels in the type of the data.
         part = out if out is not None and out.dtype == data.flat.dtype else self._own(data.flat, cuts)
         self.within.reduce_scatter(data, cuts, factors[self.members], part, what)
-        even = _near_even(len(part), len(self._ones), 1 if coding is None else BLOCK)
-        if coding is None:
-            self._unfinished = self.across.summing(Spans.of(part), even, self._ones, None, what)
-        else:
-            filled = coding.filled[cuts[self.position] // BLOCK : cuts[self.position + 1] // BLOCK]
-            own = Coding(coding.codec, filled)
-            self._unfinished = self.across.summing_codes(Spans.of(part), own, even, self._ones, None, what)
+        even = _near_even(len(part), len(self._ones), unit)
+        self._unfinished = across.summing(Spans.of(part), even, self._ones, None, what)
         yield from self._unfinished
         if out is None:
             self._finish_across()

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from distopt.kernels.blocks import Codec
-
 Range = tuple[int, int]
 Value = TypeVar("Value")
 
@@ -48,13 +46,6 @@ class Spans(NamedTuple):
 
     def within(self, start: int, stop: int) -> "Parts":
         return self.prepared.get((start, stop), None, Parts, self, [(start, stop)])
-
-
-class Coding(NamedTuple):
-    """How a flat buffer is to travel as 8-bit blocks. kernels/blocks.py explains both."""
-
-    codec: Codec
-    filled: Tensor
 
 
 class Parts:

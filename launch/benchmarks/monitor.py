@@ -52,10 +52,11 @@ def monitoring(
     model: torch.nn.Module, optimizer: distopt.DistributedOptimizer
 ) -> Callable[[Any, bool], None]:
     chain = engine_of(optimizer).chain
-    stages = chain.stages
+    stages, observers = chain.stages, chain.observers
 
     def backward(loss: torch.Tensor, on: bool) -> None:
-        chain.policy.monitored, chain.stages = on, [stage for stage in stages if on or stage.key != "monitor"]
+        chain.observers = observers if on else []
+        chain.stages = [stage for stage in stages if on or stage not in observers]
         loss.backward()
 
     return backward

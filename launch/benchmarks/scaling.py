@@ -85,7 +85,7 @@ def large_plan(strategy, size, tensors):
     chain = Chain(resolve(distopt.Strategy(strategy), places(size), size))
     shapes = [(1100, 1100), (1100,)] * (tensors // 2)
     specs = [
-        ParamSpec(f"p{index}", shape, "float32", 1100 ** len(shape), 0, 0, 2, chain.policy.layerwise)
+        ParamSpec(f"p{index}", shape, "float32", 1100 ** len(shape), 0, 0, 2, bool(chain.recipes))
         for index, shape in enumerate(shapes)
     ]
     plan = Plan(specs, chain.policy, Setting(25 * 2**20, "collective", "nccl"), range(size), chain.lines())

@@ -1,7 +1,6 @@
 """Signals, lone savers, inference mode, and a last save that fails."""
 
 import contextlib
-import inspect
 import io
 import os
 import random
@@ -20,7 +19,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import distopt
+from distopt.checkpoint.contents import Contents
 from distopt.checkpoint.folder import read_manifest
+from distopt.runtime.backward.coordinator import Coordinator
+from distopt.runtime.step.stepper import Stepper
 from tests.launch.commands import ENVIRONMENT, ROOT, python
 from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import MODES, OVERLAP, Pair, bits, build, everyones, loss_of
@@ -46,39 +48,49 @@ def step(pair, index):
 
 @on_ranks(2)
 @modes
-def test_a_handler_cannot_save_and_training_goes_on(mode, tmp_path):
+def test_a_handler_that_interrupts_distopt_cannot_save_and_training_goes_on(mode, tmp_path):
     pair, refusals = Pair(MODES[mode], "adamw"), []
-    good = distopt.save(tmp_path, pair.module, pair.optimizer)
-
-    def attempt(call, number, frame):
-        with pytest.raises(distopt.CheckpointError, match=r"signal handler.*request_stop\(\)") as caught:
-            call()
-        refusals.append(caught)
-
-    save = partial(distopt.save, tmp_path, pair.module, pair.optimizer, keep=1)
-    for call in (save, pair.optimizer.consolidate_state_dict) if rank() else ():
-        with handling(partial(attempt, call)):
-            signal.raise_signal(signal.SIGUSR1)
-    pair.module.first.weight.register_hook(lambda _: signal.raise_signal(signal.SIGUSR1))
-    with handling(lambda *arguments: attempt(save, *arguments)):
-        pair.train(2)
-    assert len(refusals) == 2 + 2 * rank() and distopt.latest(tmp_path) == good
-
-
-@on_ranks(1)
-def test_a_handler_is_known_without_its_arguments_and_a_debugger_is_not_taken_for_one(tmp_path):
-    pair = Pair()
+    good, optimizer = distopt.save(tmp_path, pair.module, pair.optimizer), pair.optimizer
+    save = partial(distopt.save, tmp_path, pair.module, optimizer, keep=1)
 
     def handler(number, frame):
-        del number, frame
-        distopt.save(tmp_path, pair.module, pair.optimizer)
+        for call in (save, optimizer.consolidate_state_dict, optimizer.state_dict):
+            with pytest.raises(distopt.CheckpointError, match=r"signal handler.*request_stop\(\)"):
+                call()
+        refusals.append(number)
 
-    def trace(frame, event, argument):
-        return distopt.save(tmp_path, pair.module, pair.optimizer)
+    def interrupted(method):
+        return lambda *args: (signal.raise_signal(signal.SIGUSR1) if rank() else None) or method(*args)
 
-    with handling(handler), pytest.raises(distopt.CheckpointError, match="signal handler"):
-        signal.raise_signal(signal.SIGUSR1)
-    assert trace(inspect.currentframe(), "line", None) == distopt.latest(tmp_path)
+    with handling(handler), pytest.MonkeyPatch.context() as patch:
+        for owner, name in ((Stepper, "update"), (Coordinator, "end_reduction"), (Contents, "gather")):
+            patch.setattr(owner, name, interrupted(getattr(owner, name)))
+        pair.train(2)
+        assert distopt.latest(tmp_path) == good
+        assert save() != good
+    assert len(refusals) == 5 * rank()
+
+
+@on_ranks(2)
+def test_a_handler_that_finds_the_ranks_in_different_calls_saves_nothing(tmp_path):
+    pair = Pair(MODES["stage2"], "adamw")
+    with (
+        handling(lambda *_: distopt.save(tmp_path, pair.module, pair.optimizer)),
+        pytest.raises(distopt.DistoptError, match="not in the same call"),
+    ):
+        signal.raise_signal(signal.SIGUSR1) if rank() else step(pair, 0)
+    assert distopt.latest(tmp_path) is None
+
+
+@on_ranks(2)
+def test_a_stage_of_the_users_may_take_the_state_after_an_update():
+    @distopt.register_stage("saver")
+    class Saver:
+        def after_update(self, model, update_count):
+            assert pair.optimizer.state_dict()["distopt"]["update_count"] == update_count
+
+    pair = Pair({"saver": True})
+    pair.train(2)
 
 
 @on_ranks(2)
@@ -128,13 +140,11 @@ def test_a_request_that_comes_while_another_is_being_reported_is_not_lost():
 @pytest.mark.parametrize("transport", ["shared_memory", "p2p"])
 @pytest.mark.parametrize("mode", ["plain", "stage2", "overlap", "forward"])
 def test_signals_at_random_moments_give_only_whole_checkpoints(mode, transport, tmp_path):
-    """25 signals here, and 200 over all cases. Each handler tries to save, as a careless script's would."""
+    """25 signals here, and 200 over all cases."""
     pair, pick = Pair(MODES[mode] | {"transport": transport}, "adamw"), random.Random(f"{mode} {transport}")
     pids, handled, history, saved = everyones(os.getpid()), [], [], []
 
     def handler(*_):
-        with pytest.raises(distopt.CheckpointError, match="signal handler"):
-            distopt.save(tmp_path, pair.module, pair.optimizer)
         handled.append(True)
         pair.optimizer.request_stop()
 

@@ -202,6 +202,21 @@ def test_what_is_each_ranks_own(code, tmp_path):
     assert bits(model) == before and model.norm.running_mean.tolist() == [rank()] * 2
 
 
+@runs("docs/training.md", code="skip_spikes:")
+def test_a_spike_is_skipped_once_half_a_window_is_known(code, tmp_path):
+    model, optimizer = wrapped_with(code, tmp_path)
+
+    def step(size):
+        (model.head.bias.sum() * size).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return optimizer.last_step.applied
+
+    assert all(step(1 + count % 2) for count in range(64))
+    with pytest.warns(UserWarning, match="Skipped an update"):
+        assert not step(10)
+
+
 @on_ranks(2)
 @runs("docs/memory.md", code="state: int8")
 def test_the_least_memory(code, tmp_path):

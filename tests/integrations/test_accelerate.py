@@ -27,7 +27,7 @@ from tests.integrations.huggingface import (
     tiny_model,
 )
 from tests.ranks import on_ranks, rank, run
-from tests.runtime.oracle import assert_same_weights, build, loss_of
+from tests.runtime.oracle import FAST, OVERLAP, assert_same_weights, build, loss_of
 from tests.split.layouts import mesh
 
 
@@ -141,6 +141,7 @@ def second_epoch(strategy, folder, saves):
     return loop.run(1)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")  # It steps with each micro-batch.
 def test_checkpoints_pass_between_world_sizes_and_the_stock_accelerator(tmp_path):
     expected, _ = run(2, partial(second_epoch, STOCK, tmp_path / "stock", saves=True))
     run(2, partial(second_epoch, FORWARD, tmp_path / "ours", saves=True))
@@ -223,6 +224,24 @@ def test_a_gradient_that_nothing_would_average_is_refused():
         model(torch.full((4,), float(rank()))).sum().backward()
         assert model.weight.grad.eq(0.5).all()
         ours.free_memory()
+
+
+@on_ranks(2)
+@in_launch
+@pytest.mark.parametrize("strategy", [FAST, OVERLAP], ids=["fast", "into backward"])
+def test_accumulation_may_begin_late(strategy):
+    def weights(strategy):
+        ours, (plain,) = accelerator(strategy), layers(1)
+        model, optimizer = ours.prepare(plain, sgd(plain))
+        for batch in range(9):
+            ours.gradient_accumulation_steps = 1 if batch < 3 else 3
+            with ours.accumulate(model):
+                ours.backward(model(torch.randn(3, 4)).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        return plain.state_dict()
+
+    torch.testing.assert_close(weights(strategy), weights(STOCK))
 
 
 @on_ranks(2)

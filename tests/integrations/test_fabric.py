@@ -106,6 +106,22 @@ def test_it_accumulates_and_schedules_as_one_process_does(name):
         assert_replicas_identical(module)
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("strategy", [FAST, OVERLAP], ids=["fast", "into backward"])
+def test_accumulation_may_begin_late(strategy):
+    fabric, module, expected = launched(strategy), build(), build()
+    (model, optimizer), plain = fabric.setup(module, SGD(module.parameters())), SGD(expected.parameters())
+    for step in range(3):
+        fabric.backward(loss_of(model, step, rank()))
+        torch.stack([loss_of(expected, step, each) for each in range(world())]).mean().backward()
+        for one in (optimizer, plain):
+            one.step()
+            one.zero_grad()
+    train(fabric, model, [optimizer])
+    train_alone(expected, [plain])
+    assert_same_weights(module, expected)
+
+
 @pytest.mark.slow
 @on_ranks(2)
 def test_clipping():

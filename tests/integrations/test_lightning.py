@@ -98,7 +98,7 @@ def test_clipping_by_value():
 
 @on_ranks(2)
 def test_a_window_that_grows():
-    compare([STAGE_2, OVERLAP], callbacks=[GradientAccumulationScheduler({0: 1, 1: 3})])
+    compare([STAGE_2, OVERLAP, FAST], callbacks=[GradientAccumulationScheduler({0: 1, 1: 3})])
 
 
 @on_ranks(2)

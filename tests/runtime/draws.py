@@ -42,6 +42,7 @@ BLOCKS = {
         {"master_weights": False, "state": None, "loss_scale": None},
     ),
     "skip_nonfinite": Block(0.35, [True], {}),
+    "skip_spikes": Block(0.3, [{"sigmas": 0.1, "window": 4}], {}),
     "monitor": Block(0.35, [True], {}),
     "clip": Block(
         0.4,
@@ -64,7 +65,9 @@ BLOCKS = {
         0.6, [True, {"into": "forward"}, {"into": "auto"}], {"into": "backward"}, ("enabled", "into")
     ),
     "offload": Block(0.25, [True], {}, ("enabled",)),
-    "ema": Block(0.3, [True, {"decay": 0.6}, {"decay": 0.6}], {"decay": 0.999}),
+    "ema": Block(
+        0.3, [True, {"decay": 0.6}, {"decay": 0.6, "warmup": True}], {"decay": 0.999, "warmup": False}
+    ),
 }
 
 
@@ -137,6 +140,7 @@ def _too_late(draw):
 RULES = {(key, "differs between ranks"): _differs_where_it_must_not(key) for key in BLOCKS} | {
     ("clip", "with overlap into backward"): lambda d: _too_late(d) and any(d.option("clip", "max_norm")),
     ("skip_nonfinite", "with overlap into backward"): lambda d: _too_late(d) and d.anywhere("skip_nonfinite"),
+    ("skip_spikes", "with overlap into backward"): lambda d: _too_late(d) and d.anywhere("skip_spikes"),
     ("precision.loss_scale", "with overlap into backward"): lambda d: (
         _too_late(d) and any(d.option("precision", "loss_scale"))
     ),

@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import functools
+import math
+import statistics
 from collections import Counter
 from fnmatch import fnmatchcase
 from unittest import mock
@@ -114,13 +117,15 @@ class Layerwise:
 class Average:
     """The `ema` stage over a model's weights, straight from the formula, in float64."""
 
-    def __init__(self, model, decay):
-        self.model, self.decay = model, decay
+    def __init__(self, model, decay, warmup=False):
+        self.model, self.decay, self.warmup, self.count = model, decay, warmup, 0
         self.values = {name: param.detach().double().clone() for name, param in model.named_parameters()}
 
     def update(self):
+        self.count += 1
+        decay = min(self.decay, (1 + self.count) / (10 + self.count)) if self.warmup else self.decay
         for name, param in self.model.named_parameters():
-            self.values[name] = self.decay * self.values[name] + (1 - self.decay) * param.detach().double()
+            self.values[name] = decay * self.values[name] + (1 - decay) * param.detach().double()
 
     def check(self, model, optimizer):
         """Inside `ema_weights()` the model holds these values, and afterwards the bits that it had."""
@@ -137,6 +142,24 @@ class Average:
                     msg=f"{name}: {{}}".format,
                 )
         assert bits(model) == before
+
+
+class Spikes:
+    """The `skip_spikes` stage, straight from the formula."""
+
+    def __init__(self, sigmas, window):
+        self.sigmas, self.window, self.norms, self.skipped = sigmas, window, [], False
+
+    def skips(self, model):
+        """Judge the gradient that a model has."""
+        grads = [param.grad.to_dense().double() for param in model.parameters() if param.grad is not None]
+        self.norm, recent = math.sqrt(sum(grad.square().sum() for grad in grads)), self.norms[-self.window :]
+        self.skipped = not math.isfinite(self.norm)
+        if not self.skipped:
+            self.norms.append(self.norm)
+            if len(recent) >= self.window / 2:
+                self.skipped = self.norm > statistics.mean(recent) + self.sigmas * statistics.stdev(recent)
+        return self.skipped
 
 
 def add_group(optimizer, group):
@@ -161,6 +184,11 @@ class Both(list):
 
 class Pair:
     """A wrapped model, beside a copy that one process trains on all ranks' data."""
+
+    @functools.cached_property
+    def spikes(self):
+        block = self.strategy.get("skip_spikes")
+        return block and Spikes(**block)
 
     def __init__(
         self,
@@ -195,6 +223,9 @@ class Pair:
             name: param.grad for name, param in self.reference.named_parameters() if param.grad is not None
         }
         self.norms = {name: grad.to_dense().norm().item() for name, grad in grads.items()}
+        if self.spikes and self.spikes.skips(self.reference):
+            self.plain.zero_grad()
+            return None
         if max_value := self.strategy.get("clip", {}).get("max_value"):
             nn.utils.clip_grad_value_(self.reference.parameters(), max_value)
         max_norm = max_norm or self.strategy.get("clip", {}).get("max_norm")

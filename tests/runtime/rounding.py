@@ -66,6 +66,8 @@ class Rounding:
                 means[name] = means.get(name, 0) + self._reduce(terms, total)
         exact = dict(self.pair.reference.named_parameters())
         self.pair.follow([sum((exact[name] * mean).sum() for name, mean in means.items())])
+        if self.pair.spikes and self.pair.spikes.skipped:
+            return
         with torch.no_grad():
             for name in means:
                 shown = self.shown.get_parameter(name)

@@ -407,13 +407,12 @@ class EightBit(torch.optim.Optimizer):
 
 
 @on_ranks(2)
-def test_an_optimizers_own_8_bit_state_is_counted_and_carries_over():
+def test_an_optimizers_own_8_bit_state_carries_over():
     model = nn.Linear(128, 64)
     plain = EightBit(model.parameters())
     plain.step()
     saved = copy.deepcopy(plain.state_dict()["param_groups"]), plain.state[model.bias]["seen"] + 4
     optimizer = distopt.wrap(model, plain, {})
-    assert optimizer.plan.unsharded_state_bytes == 128 * 64 + 64 * 4
     assert optimizer.state[model.weight]["seen"].codes.eq(1).all()
     as_bitsandbytes_saves = {1: {"__bnb_optimizer_quant_state__": {"seen": saved[1]}}}
     optimizer.load_state_dict({"state": as_bitsandbytes_saves, "param_groups": saved[0]})
@@ -421,11 +420,7 @@ def test_an_optimizers_own_8_bit_state_is_counted_and_carries_over():
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("make", [torch.optim.RMSprop, torch.optim.Adamax, torch.optim.Adafactor])
-def test_the_plan_says_how_much_an_unknown_optimizer_holds(make):
+def test_the_plan_says_that_it_leaves_out_the_state_of_an_unknown_optimizer():
     model = nn.Sequential(nn.Conv2d(6, 20, 3), nn.Linear(50, 30), nn.Linear(40, 20))
-    optimizer = distopt.wrap(model, make(model.parameters()), STAGE_2)
-    sum(param.sum() for param in model.parameters()).backward()
-    optimizer.step()
-    tensors = (x for entry in optimizer.state.values() for x in entry.values() if isinstance(x, torch.Tensor))
-    assert optimizer.plan.state_bytes == tuple(everyones(sum(x.nbytes for x in tensors)))
+    plan = distopt.wrap(model, torch.optim.RMSprop(model.parameters()), STAGE_2).plan
+    assert plan.state_bytes == (0, 0) and "Its own state is not in the figures above" in str(plan)

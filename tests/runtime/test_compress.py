@@ -101,31 +101,6 @@ def test_the_bits_depend_on_no_layout_transport_or_codec(precision):
         assert trained(STAGE_2) == first
 
 
-@pytest.mark.mostly_slow
-@on_ranks(2)
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("lars", [False, True])
-def test_encoding_inside_the_update_gives_the_bits_of_a_pass_of_its_own(lars, precision):
-    dtype, block = PRECISIONS[precision]
-
-    def wide():  # Its tensors are longer than the native kernel's pieces.
-        return nn.Sequential(nn.Linear(7, 301), nn.Linear(301, 301), nn.Linear(301, 3))
-
-    def trained():
-        strategy = STAGE_2 | BOTH | {"precision": block, "lars": lars, "ema": True, "bucket_mb": 1}
-        model, optimizer = wrapped(strategy, dtype, partial(torch.optim.Adam, eps=1e-3), wide)
-        with mock.patch.object(
-            NativeCodec, "take_edits", autospec=True, side_effect=NativeCodec.take_edits
-        ) as own:
-            for step in range(3):
-                train(model, optimizer, 1, step)[1].weight.data[step::5] *= 0.5
-        return bits(model), own.called
-
-    inside = trained()
-    with mock.patch.object(NativeKernel, "fuses", False):
-        assert (inside, trained()) == ((inside[0], False), (inside[0], True))
-
-
 @on_ranks(2)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_it_stays_near_the_exact_run(precision):
@@ -139,6 +114,7 @@ def test_it_stays_near_the_exact_run(precision):
 
 @on_ranks(3)
 @pytest.mark.parametrize("mode", ["plain", "forward"])
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_a_table_sends_only_the_blocks_in_use(mode):
     def loss(model, step, other):
         return model(10 * step + other, [3, 2000][step % 2]) * (math.inf if (step, other) == (2, 1) else 1)

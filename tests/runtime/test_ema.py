@@ -65,6 +65,26 @@ def test_it_follows_the_formula_and_leaves_training_as_it_was(mode, transport, o
     pair.train()
 
 
+@on_ranks(1, 3)
+@pytest.mark.parametrize("mode", MODES)
+def test_with_warmup_the_decay_grows_with_the_updates_that_were_applied(tmp_path, mode):
+    skips = {} if mode == "overlap" else {"skip_nonfinite": True}
+    strategy = MODES[mode] | skips | {"ema": {"decay": 0.4, "warmup": True}}
+    pair = Averaged(strategy)
+    pair.average = Average(pair.reference, 0.4, warmup=True)
+    pair.train(2)
+    if skips:
+        (loss_of(pair.model, 0) * torch.nan).backward()
+        with pytest.warns(UserWarning, match="Skipped an update"):
+            pair.optimizer.step()
+        pair.optimizer.zero_grad()
+    path = distopt.save(tmp_path, pair.module, pair.optimizer)
+    pair.model = pair.module = build(seed=1)
+    pair.optimizer = distopt.wrap(pair.module, OPTIMIZERS["sgd"](pair.module.parameters()), pair.strategy)
+    distopt.load(path, pair.module, pair.optimizer)
+    pair.train(5, start=2)  # From the fifth on, it is `decay`.
+
+
 @on_ranks(2)
 def test_it_equals_torchs_averaged_model():
     pair = Pair(OVERLAP | EMA, ddp={})
@@ -93,6 +113,7 @@ def test_a_weight_without_a_gradient_is_still_approached(mode, optimizer):
 
 @on_ranks(2)
 @pytest.mark.parametrize("strategy", [{}, STAGE_2, FORWARD], ids=["plain", "stage2", "forward"])
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_it_stands_still_on_a_skipped_update_and_inside_a_window(strategy):
     pair = Averaged(strategy | {"skip_nonfinite": True, "accumulate": {"steps": 2}})
     for update, factor in enumerate([1, float("inf"), 1]):
@@ -324,13 +345,13 @@ class Counted(Ema):
 
     element_state = (ElementState(AVERAGE, {"float64": "float32"}, start=5),)
 
-    def after_bucket_update(self, state, skip):
+    def after_bucket_update(self, state, update):
         state[AVERAGE].add_(1)
 
 
 @on_ranks(3)
 def test_a_stages_state_has_the_dtype_and_the_start_that_it_declares():
-    with mock.patch.object(chain, "_ON_UPDATES", (*chain._ON_UPDATES[:-1], Counted)):
+    with mock.patch.object(chain, "STAGES", [Counted if one is Ema else one for one in chain.STAGES]):
         pair = Pair(OVERLAP | EMA)
     pair.train(2)
     assert {entry[AVERAGE].dtype for entry in pair.optimizer.state.values()} == {torch.float32}

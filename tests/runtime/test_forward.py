@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import re
 import threading
 import time
@@ -21,13 +22,13 @@ TINY = FORWARD | {"bucket_mb": 1e-6}
 
 
 def slowed(patch, before):
-    update = OptimizedBucket._updating
+    update = OptimizedBucket.updating
 
     def slow(self, *args):
         before(self)
-        yield from update(self, *args)
+        return (yield from update(self, *args))
 
-    patch.setattr(OptimizedBucket, "_updating", slow)
+    patch.setattr(OptimizedBucket, "updating", slow)
 
 
 class Shuffled(nn.Module):
@@ -125,16 +126,23 @@ def reloaded(value):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def own(module, name="weight"):
+    """A parameter, past its module's gate."""
+    return dict(module.named_parameters())[name]
+
+
 READS = {
-    "data": lambda model: model.b.weight.data.clone(),
+    "data": lambda model: own(model.b).data.clone(),
     "state_dict": lambda model: model.state_dict()["b.weight"].clone(),
     "deepcopy": lambda model: copy.deepcopy(model).b.weight,
-    "pickle": lambda model: reloaded(model.b.weight),
-    "keyword": lambda model: torch.add(torch.zeros(()), other=model.b.weight),
+    "pickle": lambda model: reloaded(own(model.b)),
+    "pickled module": lambda model: pickle.loads(pickle.dumps(model.b)).weight,
+    "shallow copy": lambda model: copy.copy(model.b).weight,
+    "keyword": lambda model: torch.add(torch.zeros(()), other=own(model.b)),
     "foreach": lambda model: torch._foreach_mul(list(model.parameters()), 1.0)[2],
-    "tolist": lambda model: torch.tensor(model.b.weight.tolist(), dtype=torch.float64),
-    "copy_": lambda model: torch.empty(3, 7, dtype=torch.float64).copy_(model.b.weight),
-    "index": lambda model: model.b.weight[:].clone(),
+    "tolist": lambda model: torch.tensor(own(model.b).tolist(), dtype=torch.float64),
+    "copy_": lambda model: torch.empty(3, 7, dtype=torch.float64).copy_(own(model.b)),
+    "index": lambda model: own(model.b)[:].clone(),
 }
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import distopt
 from distopt._compat.distributed import abort_all_groups, nccl_options, new_named_group
-from distopt.plan import Policy, ownership
+from distopt.plan import Ownership, ownership
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
 from distopt.runtime.buckets.reduce_dense import DenseReducer
 from distopt.runtime.core import context
@@ -65,7 +65,7 @@ def nccl_on_one_rank():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(context, "connect", connected)
             patch.setattr(Group, "start", noting)
-            patch.setattr(Policy, "sharded", property(lambda policy: policy.shares is not None))
+            patch.setattr(Ownership, "sharded", property(lambda ownership: ownership.shares is not None))
             yield started
     finally:
         dist.destroy_process_group()
@@ -212,8 +212,8 @@ def test_an_optimizer_that_launches_on_the_default_stream_sees_finished_gradient
 def test_a_model_in_cuda_graphs_matches_one_process(mode):
     torch.compiler.reset()
     with nccl_on_one_rank(), pytest.MonkeyPatch.context() as patch:
-        pair, begin = pair_on(accelerator(), MODES[mode]), DenseReducer.begin
-        patch.setattr(DenseReducer, "begin", lambda *args: keep_busy(accelerator()) or begin(*args))
+        pair, reducing = pair_on(accelerator(), MODES[mode]), DenseReducer.reducing
+        patch.setattr(DenseReducer, "reducing", lambda *args: keep_busy(accelerator()) or reducing(*args))
         for layer in pair.module.children():
             layer.forward = torch.compile(layer.forward, mode="reduce-overhead")
         for step in range(5):

@@ -91,6 +91,7 @@ def test_sparse_tables(mode):
 
 
 @on_ranks(4)
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_an_inf_on_one_rank_of_the_last_group_is_skipped_by_all():
     pair = Pair(STAGE_2 | {"skip_nonfinite": True})
     (loss_of(pair.model, 0) * (torch.inf if rank() == 3 else 1)).backward()
@@ -130,12 +131,14 @@ def test_the_norm_counts_what_ddp_ignores_on_every_rank_and_the_rest_once():
 
 @on_ranks(4)
 @pytest.mark.parametrize("cause", ["hardware", "whole state"])
+@pytest.mark.filterwarnings("ignore:The groups of `sharded.group_size` differ")
 def test_groups_that_round_differently_adopt_the_weights_of_the_first(cause):
     apply = KernelBucketOptimizer.apply
 
     def otherwise_rounded(self, *args):
-        yield from apply(self, *args)
+        updated = yield from apply(self, *args)
         self.store.weights *= 1 + 1e-13
+        return updated
 
     with pytest.MonkeyPatch.context() as patch:
         if rank() == 3:
@@ -207,6 +210,7 @@ def test_a_failure_reaches_every_group_and_closing_leaves_none(transport):
 
 
 @on_ranks(2)
+@pytest.mark.filterwarnings("ignore:.*all its ranks are one group")
 def test_groups_of_one_shard_nothing_and_a_larger_size_is_one_group():
     pair = Pair({"sharded": {"group_size": 1, "stage": 2}})
     pair.train(1)
@@ -233,4 +237,7 @@ def test_what_would_let_the_groups_drift_is_refused(size, override, message):
     with pytest.raises(distopt.StrategyError, match=message):
         chain_for(distopt.Strategy(base | {"ranks": {4: override}}), 6, 3)
     if size == 3 and "group_size" not in str(override):
-        assert chain_for(distopt.Strategy(base | {"ranks": {"local:1": override}}), 6, 3).policy.groups == 2
+        assert (
+            chain_for(distopt.Strategy(base | {"ranks": {"local:1": override}}), 6, 3).policy.ownership.groups
+            == 2
+        )

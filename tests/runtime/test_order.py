@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distopt
+from distopt.runtime.backward.rereads import CHECKED_UPDATES
 from distopt.runtime.core.tensors import Scratch
 from distopt.transport import Direct, group
 from tests.ranks import on_ranks, rank, world
@@ -113,6 +114,8 @@ def test_a_weight_in_two_reentrant_checkpoints_gets_its_whole_gradient(mode, buc
 @on_ranks(2)
 def test_with_overlap_such_a_weight_is_named_on_every_rank():
     pair = Pair(OVERLAP | TINY, model=build(Stack))
+    for _ in range(CHECKED_UPDATES):  # In these, the second read raises, before there is a second gradient.
+        pair.step(lambda model, other: loss_of(model, other, order=(0, 1, 2)))
     with pytest.raises(distopt.DistoptError, match=r"layers\.2\..*use_reentrant=False"):
         loss_of(pair.model, 0, order=[(2, 0, 1, 2), (0, 1, 2)][rank()], reentrant=True).backward()
     with pytest.raises(distopt.DistoptError, match="cannot be used or saved"):
@@ -131,7 +134,7 @@ def test_a_weight_that_backward_still_needs_is_right_or_an_error(mode):
     if mode != "overlap":
         pair.train()
         return
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(distopt.DistoptError, match=r"read layers\.2\.weight again"):
         pair.train()
 
 
@@ -170,7 +173,8 @@ def test_an_unused_head_in_a_model_with_its_own_collective(mode, transport):
 @on_ranks(2)
 def test_with_overlap_a_bucket_is_updated_while_backward_runs_even_after_an_unused_head():
     pair = Pair(OVERLAP | TINY)
-    pair.step(lambda model, other: loss_of(model, other, extra=False))
+    for _ in range(CHECKED_UPDATES):  # In these, the hook's look at the head would raise.
+        pair.step(lambda model, other: loss_of(model, other, extra=False))
     before, seen = pair.module.head.weight.detach().clone(), []
 
     def wait_for_the_head(_):

@@ -1,5 +1,6 @@
 """Under `into: forward`, a weight that is read past Python's sight has its new value too."""
 
+import ctypes
 import os
 import threading
 import time
@@ -11,11 +12,13 @@ from torch import func, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import distopt
+from distopt._compat import dispatch
+from distopt.runtime.setup import planner
 from distopt.runtime.step import pending_params
 from tests.accelerators import device_group, on_accelerators
 from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import Pair, bits, build, loss_of
-from tests.runtime.test_forward import TINY, Shuffled, slowed, step_without_waiting
+from tests.runtime.test_forward import TINY, Shuffled, own, slowed, step_without_waiting
 from tests.runtime.test_simulated import pair_in
 
 
@@ -79,8 +82,8 @@ def test_every_read_waits_at_whichever_step_it_first_comes():
         held_up(patch)
         for step, (name, read) in enumerate(reads().items()):
             step_without_waiting(pair, step)
-            assert type(pair.module.b.bias) is not nn.Parameter, f"nothing is pending before {name}"
-            ours, theirs = (read(model.b.bias).detach().clone() for model, _ in pair.sides())
+            assert type(own(pair.module.b, "bias")) is not nn.Parameter, f"nothing is pending before {name}"
+            ours, theirs = (read(own(model.b, "bias")).detach().clone() for model, _ in pair.sides())
             torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-9, msg=f"{name}: {{}}".format)
 
 
@@ -105,7 +108,7 @@ def test_step_waits_for_a_weight_for_as_long_as_it_has_an_alias(alias):
             torch.testing.assert_close(ours, theirs)
         del ours
         step_without_waiting(pair, 2)
-        assert type(pair.module.b.bias) is not nn.Parameter
+        assert type(own(pair.module.b, "bias")) is not nn.Parameter
         pair.check()
 
 
@@ -125,7 +128,7 @@ def test_a_read_on_the_worker_leaves_the_guards_in_place():
     pair = Pair(TINY | {"peek": True, "sharded": False}, model=model)
     step_without_waiting(pair, 0)
     stepped.set()
-    assert read.wait(30) and type(model.b.bias) is not nn.Parameter
+    assert read.wait(30) and type(own(model.b, "bias")) is not nn.Parameter
     go_on.set()
     pair.check()
 
@@ -155,9 +158,83 @@ def test_on_a_device_such_a_read_follows_the_update_without_a_race():
             pair.follow(loss_of(pair.reference, step, other) for other in range(world()))
             pair.optimizer.step()
             pair.optimizer.zero_grad()
-            assert type(pair.module.head.bias) is not nn.Parameter
+            assert type(own(pair.module.head, "bias")) is not nn.Parameter
             ours, theirs = (
-                torch.as_tensor(model.head.bias, dtype=torch.float32) for model, _ in pair.sides()
+                torch.as_tensor(own(model.head, "bias"), dtype=torch.float32) for model, _ in pair.sides()
             )
             torch.testing.assert_close(ours.cpu(), theirs)
         pair.optimizer.close()
+
+
+def as_an_extension_reads(weight):
+    """From its memory, past Python and the dispatcher."""
+    with torch._C.DisableTorchFunction():
+        return torch.tensor(
+            (ctypes.c_double * weight.numel()).from_address(weight.data_ptr()), dtype=torch.float64
+        )
+
+
+class Extended(Shuffled):
+    """One module hands an extension its own weight, from a list. Its parent hands over a child's."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, weights = [], [self.c.weight]
+        self.c.forward = lambda x: (
+            self.seen.append(as_an_extension_reads(weights[0])) or x @ weights[0] + self.c.bias
+        )
+
+    def forward(self, x):
+        hidden = self.c(self.a(x))
+        self.seen.append(as_an_extension_reads(self.b.weight))
+        return self.b(hidden)
+
+
+@on_ranks(2)
+def test_an_extension_reads_new_weights_and_the_modules_are_left_as_they_were():
+    pair = Pair(TINY, model=build(Extended), reference=build(Extended))
+    tables = [module._parameters for module in pair.module.modules()]
+    with pytest.MonkeyPatch.context() as patch:
+        held_up(patch)
+        for step in range(3):
+            step_without_waiting(pair, step)
+            assert type(own(pair.module.c)) is not nn.Parameter
+            torch.testing.assert_close(pair.module.seen[-2:], pair.reference.seen[-2:], rtol=1e-9, atol=1e-12)
+        pair.module.b.register_parameter("added", None)
+        pair.check()
+    assert "added" in pair.module.b._parameters
+    for module, table in zip(pair.module.modules(), tables, strict=True):
+        assert module._parameters is table and module._compiled_call_impl is None
+
+
+@on_ranks(1)
+def test_two_optimizers_may_have_the_parameters_of_one_module():
+    model, reference = build(lambda: nn.Linear(7, 3)), build(lambda: nn.Linear(7, 3))
+    parts = [nn.ParameterList([param]) for param in model.parameters()]
+    for part in parts:
+        object.__setattr__(part, "modules", lambda: [model])
+    optimizers = [distopt.wrap(part, torch.optim.SGD(part.parameters(), lr=0.1), TINY) for part in parts]
+    plain = torch.optim.SGD(reference.parameters(), lr=0.1)
+    with pytest.MonkeyPatch.context() as patch:
+        held_up(patch)
+        for step in range(3):
+            loss_of(model, step).backward(), loss_of(reference, step).backward()
+            for optimizer in (*optimizers, plain):
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    assert type(model._parameters) is dict and model._compiled_call_impl is None
+
+
+@on_ranks(2)
+def test_where_the_dispatcher_takes_no_trap_step_waits():
+    with pytest.MonkeyPatch.context() as patch:
+        held_up(patch)
+        patch.setattr(dispatch, "_install", lambda: 1 / 0)
+        for module in (planner, pending_params):
+            patch.setattr(module, "traps_work", dispatch.traps_work.__wrapped__)
+        pair = Pair(TINY, model=build(Shuffled))
+        assert "step() waits for the update" in str(pair.optimizer.plan)
+        step_without_waiting(pair, 0)
+        assert {type(param) for param in pair.module.parameters()} == {nn.Parameter}
+        pair.check()

@@ -86,6 +86,7 @@ def test_kernels_differ_where_each_element_has_one_owner(mode):
 
 
 @on_ranks(2)
+@pytest.mark.filterwarnings("ignore:The ranks differ in processor")
 def test_unsharded_ranks_take_the_kernel_that_all_have_and_one_owner_on_unlike_hardware():
     with pytest.MonkeyPatch.context() as patch:
         if rank() == 1:
@@ -103,6 +104,7 @@ def test_unsharded_ranks_take_the_kernel_that_all_have_and_one_owner_on_unlike_h
 @on_ranks(3)
 @sharded_modes
 @pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.filterwarnings("ignore:`lars` differs between ranks")
 def test_with_lars_per_rank_each_tensor_follows_its_owner(mode, mirror):
     chains = [None, {"coeff": 0.1}, {"coeff": 0.5, "exclude": [{"ndim": 1}]}]
     ranks = {1: {"lars": chains[1], "sharded": not mirror}, 2: {"lars": chains[2]}}
@@ -145,6 +147,7 @@ def test_local_sgd_equals_torchs(begin, period, extra):
 
 
 @on_ranks(2)
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_local_sgd_with_lars_per_rank_a_window_a_local_clip_and_a_common_verdict():
     strategy = {
         "local_sgd": {"steps": 2, "begin_step": 0},

@@ -1,5 +1,7 @@
 """The plan's figures are true, and its layout is sound for any shapes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import distopt
-from distopt.plan import ALIGN, ParamSpec, Plan, Policy, Setting, make_buckets
+from distopt.meta import Chain
+from distopt.plan import ALIGN, Ownership, ParamSpec, Plan, Policy, Setting, make_buckets
+from distopt.strategy import resolve_world
 from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import MODES, count_sent_bytes, everyones
 
@@ -51,7 +55,7 @@ def test_traffic_and_state_are_as_planned(mode, ratio):
 )
 def test_every_element_has_one_owner(sizes, shares, bucket_bytes, whole):
     specs = [ParamSpec(f"p{i}", (size,), "float32", size, 0, i % 2, 2) for i, size in enumerate(sizes)]
-    policy = Policy(len(shares), shares, whole_tensors=whole)
+    policy = replace(Policy.plain(len(shares)), ownership=Ownership(len(shares), shares, whole_tensors=whole))
     buckets = make_buckets(specs, policy, Setting(bucket_bytes, "p2p"))
     covered, loads = [0] * len(sizes), [0] * len(shares)
     for bucket in buckets:
@@ -71,7 +75,7 @@ def test_every_element_has_one_owner(sizes, shares, bucket_bytes, whole):
 
 def test_a_large_job_prints_briefly():
     specs = [ParamSpec(f"p{i}", (1024, 1024), "float32", 2**20, 0, 0, 2) for i in range(100)]
-    policy = Policy(4096, [1] * 4096, consumers=["sharded.stage: 2"])
+    policy = Chain(resolve_world(distopt.Strategy({"sharded": {"stage": 2}}), 4096)).policy
     plan = Plan(specs, policy, Setting(25 * 2**20, "collective", "nccl"), range(4096))
     assert set(plan.state_bytes) == {plan.unsharded_state_bytes // 4096}
     assert "1.00 times that of DDP" in str(plan) and len(str(plan).splitlines()) < 30

@@ -23,6 +23,7 @@ from tests.runtime.oracle import (
     Average,
     Layerwise,
     Pair,
+    Spikes,
     assert_replicas_identical,
     bits,
     build,
@@ -151,7 +152,8 @@ def check_draw(draw, dtype, pick, seed, device, group, oracle_for=Exact):
     pair.plain = Layerwise(inner, pair.reference, lambda name: lars[owner.get(name, 0)])
     pair.strategy["clip"] = draw.blocks("clip")[0] or {}
     oracle = oracle_for(pair) if dtype == torch.float64 else Masters(pair, draw)
-    average = draw.anywhere("ema") and Average(pair.reference, draw.option("ema", "decay")[0])
+    average = draw.anywhere("ema") and Average(pair.reference, **draw.blocks("ema")[0])
+    pair.spikes = draw.anywhere("skip_spikes") and Spikes(**draw.blocks("skip_spikes")[0])
     # A weight of None is a plain backward, and -1 is none at all.
     scaled = any(draw.option("precision", "loss_scale"))
     choices = [1, 7, 0, *([] if scaled else [None, None]), *([] if draw.ddp else [-1])]
@@ -160,7 +162,7 @@ def check_draw(draw, dtype, pick, seed, device, group, oracle_for=Exact):
         *key, head = part
         return loss_of(model, *key, head=head)
 
-    for update in range(4 if "auto" in draw.option("overlap", "into") else 3):
+    for update in range(4 if pair.spikes else 3):
         work = [
             (index, (update, step, index, pick.randrange(2)), pick.choice(choices))
             for index, steps in enumerate(draw.steps)
@@ -182,7 +184,7 @@ def check_draw(draw, dtype, pick, seed, device, group, oracle_for=Exact):
                 assert pair.optimizer.last_step.grad_norms == pytest.approx(pair.norms, rel=1e-4, abs=1e-7)
         oracle.check()
         if average:
-            if any(weights):
+            if any(weights) and not (pair.spikes and pair.spikes.skipped):
                 average.update()
             average.check(pair.module, pair.optimizer)
         for optimizer in (pair.optimizer, pair.plain):
@@ -195,7 +197,9 @@ def check_draws(seeds, device="cpu", group=None):
         draw, dtype, pick = start(seed, world())
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+                warnings.filterwarnings(
+                    "ignore", "Skipped an update: the gradient's norm is \\d|`lars` differs"
+                )
                 check_draw(draw, dtype, pick, seed, device, group)
         except (Exception, pytest.fail.Exception) as error:
             raise AssertionError(f"seed {seed}, {dtype}, to refuse: {draw.refusals()}, {draw}") from error

@@ -37,11 +37,9 @@ class Loop:
     def __init__(self, seed):
         self.pick = pick = random.Random(seed)
         into = pick.choice([None, None, "backward", "forward", "auto"])
-        # `auto` may move into backward, unless the loop clips at every step.
-        self.early = into == "backward" or (into == "auto" and self.chance())
+        self.early = into == "backward"
         self.steps = pick.choice([1, 1, 2, 3])
-        clippers = ["stage", "method", *([] if into == "auto" else [None, "torch"])]
-        self.clip = not self.early and pick.choice(clippers)
+        self.clip = not self.early and pick.choice(["stage", "method", "torch", None])
         self.strategy = {
             "monitor": self.chance(0.3),
             "bucket_mb": pick.choice([1e-6, 0.003, 1]),

@@ -150,3 +150,29 @@ def test_several_weighted_backwards_under_a_loss_scale(synced, ddp, mode):
     pair.optimizer.step()
     pair.follow((pair.reference(key, other) for other in range(2) for key in range(3)), sum(weights, ()))
     pair.check()
+
+
+@on_ranks(2)
+@modes
+@pytest.mark.parametrize("clipped", ["the head", "all"])
+def test_sparse_adam_beside_clipping(mode, clipped):
+    pair = Pair(
+        MODES[mode] | ({"overlap": False} if mode == "overlap" else {}),
+        RULES["sparse_adam+adam"],
+        build(Lookup),
+    )
+    for step in range(3):
+        pair.model(step, rank()).backward()
+        (sum(pair.reference(step, other) for other in range(world())) / world()).backward()
+        if clipped == "all":
+            grads = [param.grad for param in pair.reference.parameters()]
+            norm = torch.cat([grad.to_dense().flatten() for grad in grads]).norm()
+            torch.testing.assert_close(pair.optimizer.clip_grad_norm_(0.01), norm)
+            for grad in grads:
+                grad.mul_(0.01 / (norm + 1e-6))
+        for model, optimizer in pair.sides():
+            if clipped == "the head":
+                nn.utils.clip_grad_norm_(model.head.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+        pair.check()

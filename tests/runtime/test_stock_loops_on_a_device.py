@@ -8,7 +8,6 @@ import distopt
 from tests.accelerators import accelerator, device_group, no_synchronisation, on_accelerators
 from tests.ranks import rank
 from tests.runtime.oracle import FAST, FORWARD, OVERLAP, STAGE_2, Pair, build, loss_of
-from tests.runtime.test_auto import choice
 from tests.runtime.test_monitor import MONITOR, assert_reported, norms_of
 from tests.runtime.test_stock_loops import EDITS, backward, finish, train
 
@@ -25,7 +24,7 @@ def test_stock_calls_give_torchs_results(strategy):
         for edit in ("clip", "one by one", "inf", "clip_each", "by_norm_then_value"):
             pair = on_device(strategy, group)
             train(pair, EDITS[edit])
-            assert strategy is STAGE_2 or choice(pair.optimizer)[0] == "forward"
+            assert strategy is STAGE_2 or "`into: auto` updates behind" in str(pair.optimizer.plan)
             pair.optimizer.close()
 
 
@@ -42,7 +41,6 @@ def test_monitor_and_max_value(strategy):
             torch.nn.utils.clip_grad_value_(pair.reference.parameters(), 0.01)
             finish(pair)
             assert_reported(pair.optimizer, expected, rel=1e-4)
-        assert strategy is not FAST or choice(pair.optimizer)[0] == "backward"
         pair.optimizer.close()
 
 

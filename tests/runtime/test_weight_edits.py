@@ -133,24 +133,21 @@ def test_tying_and_resizing_raise_with_the_name(mode):
 @pytest.mark.parametrize("mode", ["stage1", "overlap", "forward"])
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_queue_that_moves_the_weights_in_mid_update_loses_none_of_it(moment, mode):
-    pair, update, sent = Pair(MODES[mode]), OptimizedBucket._updating, []
+    pair, update, sent = Pair(MODES[mode]), OptimizedBucket.updating, []
 
     def feed():
         while sent:
             ForkingPickler.loads(ForkingPickler.dumps(sent.pop()))
 
     def interrupted(self, *args):
-        steps = [
-            lambda: list(update(self, *args)),
-            lambda: (thread := threading.Thread(target=feed), thread.start(), thread.join()),
-        ]
-        for step in steps[:: 1 if moment == "after" else -1]:
-            step()
-        yield from ()
+        updated = (yield from update(self, *args)) if moment == "after" else None
+        (thread := threading.Thread(target=feed)).start()
+        thread.join()
+        return updated if moment == "after" else (yield from update(self, *args))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OptimizedBucket, "adds_in_update", lambda *_: False)
-        patch.setattr(OptimizedBucket, "_updating", interrupted)
+        patch.setattr(OptimizedBucket, "takes_unsummed", lambda *_: False)
+        patch.setattr(OptimizedBucket, "updating", interrupted)
         pair.train(1)
         sent.append(pair.module.state_dict())
         pair.train(3, 1)

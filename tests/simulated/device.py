@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import queue
@@ -61,6 +62,7 @@ def load():
         default_stream=lambda device=None: default_stream,
         get_device_name=lambda device: "simulated",
         manual_seed_all=lambda seed: None,
+        get_amp_supported_dtype=lambda: [torch.bfloat16],  # Activation checkpoints ask for it.
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,  # Without it, torch 2.9 skips `torch.accelerator.synchronize()`.
         # These are for FSDP.
@@ -111,12 +113,15 @@ def launch_collective(name, reads, writes, run):
     _library.sim_launch_collective()
 
 
+@functools.cache  # A type that is made anew each time would be cyclic garbage.
+def _array_type(nbytes):
+    return ctypes.c_char * nbytes
+
+
 def _on_host(tensor):
     if not tensor.numel():
         return torch.empty(0, dtype=tensor.dtype)
-    return torch.frombuffer(
-        (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype
-    )
+    return torch.frombuffer(_array_type(tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)
 
 
 def host_waits():

@@ -143,6 +143,7 @@ def test_unequal_weights_reach_the_experts_of_other_ranks():
 
 
 @on_ranks(4)
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_an_inf_in_one_expert_makes_all_skip():
     pair = Experts(STAGE_2 | {"skip_nonfinite": True}, "adamw").train(1)
     hook = pair.model.experts[0][0].bias.register_hook(lambda grad: grad + (torch.inf if rank() == 3 else 0))

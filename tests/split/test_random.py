@@ -25,6 +25,7 @@ def check_draw(seed):
         "lars": pick.choice([False, True, {"exclude": [{"ndim": 1}]}]),
         **{key: pick.random() < 0.4 for key in ("monitor", "ema", "offload")},
         "skip_nonfinite": late and pick.random() < 0.4,
+        "skip_spikes": late and pick.random() < 0.4 and {"sigmas": 0.1, "window": 4},
     } | pick.choice([{}, {"clip": {"max_value": 0.05}}, *[{"clip": {"max_norm": 0.3}}] * late])
     strategy["offload"] &= late
     optimizer = pick.choice(["sgd", "adamw", "adagrad"])
@@ -48,8 +49,10 @@ def check_draw(seed):
         raise AssertionError(f"seed {seed}: {layout}, {optimizer}, {strategy}") from error
 
 
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(10, DRAWS, 10))]
 )
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_a_draw_matches_one_process(first):
     run(4, lambda: [check_draw(seed) for seed in range(first, first + 10)])

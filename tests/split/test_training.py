@@ -26,10 +26,22 @@ def test_sgd_and_lamb_with_clipping_match_one_process(layout):
     assert pair.optimizer.last_step.grad_norms == pytest.approx(pair.norms)
 
 
+@pytest.mark.mostly_slow
+@on_ranks(4)
+@each_layout
+def test_a_spike_in_one_batch_is_skipped(layout):
+    pair = Split(layout, {"skip_spikes": {"sigmas": 20, "window": 4}}).train(3)
+    with pytest.warns(UserWarning, match="`skip_spikes` allows"):
+        pair.step(lambda model, other: loss_of(model, 3, other) * (1 if other else 1e4))
+    assert pair.spikes.skipped and pair.train(1, 4).optimizer.last_step.update_count == 4
+
+
 @on_ranks(3)
 def test_fsdp_on_three_ranks_in_fp32_and_under_auto():
     pair = Split("fsdp", {"overlap": {"into": "auto"}, "lars": True}, "adamw", torch.float32).train(4)
-    assert "chose `step`" in str(pair.optimizer.plan) and "Under FSDP" in str(pair.optimizer.plan)
+    assert "updates inside step(), because FSDP" in str(pair.optimizer.plan) and "Under FSDP" in str(
+        pair.optimizer.plan
+    )
 
 
 @pytest.mark.slow

@@ -113,7 +113,7 @@ def test_the_schema_and_the_reader_agree_on_any_value_under_any_key(key):
     fields = schema.BLOCKS[key].model_fields if key in schema.BLOCKS else {}
     base = {name: REQUIRED[name] for name, field in fields.items() if field.is_required()}
     blocks = [{**base, option: value} for option in fields and ("enabled", *fields) for value in VALUES]
-    if key == "ema":
-        blocks.remove({"decay": "2"})  # JSON Schema cannot set a maximum for a number in quotes.
+    # JSON Schema cannot set bounds for a number in quotes.
+    blocks = [block for block in blocks if block not in ({"decay": "2"}, {"window": "2"})]
     for block in VALUES + blocks:
         assert VALIDATOR.is_valid({key: block}) == reader_accepts({key: block}), block

@@ -17,7 +17,6 @@ def test_everything_is_off_by_default():
         "kernel": "auto",
         "transport": "auto",
         "bucket_mb": "auto",
-        "timeout_s": 600,
         "unshared": (),
         "sync_buffers": True,
         "custom": {},

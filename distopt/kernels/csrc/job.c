@@ -129,15 +129,6 @@ static void hand_out(const Job *job, const Row *row, const Span *span) {
     }
 }
 
-/* Under `compress`, just before or after the span's update. */
-static void code_span(const Job *job, const Span *span, enum Task task) {
-    if (!job->outbox.blocks) return;
-    Coding coding = job->outbox;
-    coding.task = task;
-    int64_t start = (span->column[PARAM] - coding.exact) / element_bytes(coding.format, PARAM);
-    distopt_coding_for(job->run_span)(&coding, start / CODES, (start + span->size + CODES - 1) / CODES);
-}
-
 /* A task is the pieces that start within one stretch of PIECE elements, so small tensors go in bulk. */
 static int64_t first_piece(const Work *work, int64_t task) {
     int64_t low = 0, high = work->count;
@@ -162,12 +153,11 @@ static void take_tasks(void *argument) {
             if (work->pass != SUM && *row->step != t) t = *row->step, f = factors(job, work->pass != UPDATE, t);
             Span span = span_of(job, piece, i + 1 < stop ? piece + 1 : NULL);
             span.copy = inner_copy(job, row, &span);
-            if (work->pass != ADAPT) code_span(job, &span, TAKE_EDITS);
             if (work->pass == ADAPT) adapt(job, f, &span, job->squares[piece->row]);
             else job->run_span(work->pass, &f, &span, piece->squares);
             int whole = work->both && row->span.size <= PIECE;
             if (whole) adapt(job, f, &span, piece->squares);
-            if (whole || work->pass != MEASURE) hand_out(job, row, &span), code_span(job, &span, ENCODE_CHANGE);
+            if (whole || work->pass != MEASURE) hand_out(job, row, &span);
         }
     }
     if (job->copies) end_streams();

@@ -27,7 +27,6 @@ typedef struct {
     Row *rows;
     int addends, copies;
     double weights[1 + MOST_ADDENDS];
-    Coding outbox; /* if it has `blocks`, all PARAM lie in its `exact`, each from the start of a block */
     double (*squares)[2]; /* one pair per row, which ADAPT reads and the others write. UPDATE needs none. */
 } Job;
 

@@ -98,16 +98,15 @@ static PyObject *run(PyObject *module, PyObject *args, PyObject *kwargs) {
         "lr", "beta1", "beta2", "eps", "weight_decay", "lr_decay", "warmup_lr_multiplier", "warmup_num_iters",
         "momentum", "dampening", "grad_scale", "coeff", "trust_eps",
         "decoupled", "amsgrad", "maximize", "bias_correction", "nesterov", "adapt", "trust_clip", "lr_in_momentum",
-        "addends", "weights", "copies", "state", "packed", "origins", "scales", "outbox", NULL};
+        "addends", "weights", "copies", "state", "packed", "origins", "scales", NULL};
     Job job = {.options.grad_scale = 1};
     Options *o = &job.options;
     Torch torch;
     PyObject *squares, *c[COLUMNS + 1], *addends = NULL, *weights = NULL, *copies = NULL;
     PyObject *origins = NULL, *scales = NULL;
-    int set, rule, passes, state = PLAIN, format = F32;
-    unsigned long long at[5] = {0};
+    int set, rule, passes, state = PLAIN;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "(OO!)iipii(OOOOOOO)O|$dddddddddddddppppppppO!O!O!ipO!O!(iKKKKK)", keywords,
+            args, kwargs, "(OO!)iipii(OOOOOOO)O|$dddddddddddddppppppppO!O!O!ipO!O!", keywords,
             &torch.reader, &PyType_Type, &torch.tensor_type, &set, &job.threads, &job.openmp, &rule, &passes,
             &c[PARAM], &c[MASTER], &c[GRAD], &c[FIRST], &c[SECOND], &c[LARGEST], &c[COLUMNS], &squares,
             &o->lr, &o->beta1, &o->beta2, &o->eps, &o->weight_decay, &o->lr_decay, &o->warmup_lr_multiplier,
@@ -115,11 +114,9 @@ static PyObject *run(PyObject *module, PyObject *args, PyObject *kwargs) {
             &o->decoupled, &o->amsgrad, &o->maximize, &o->bias_correction, &o->nesterov, &o->adapt,
             &o->trust_clip, &o->lr_in_momentum,
             &PyList_Type, &addends, &PyList_Type, &weights, &PyList_Type, &copies,
-            &state, &job.layout.packed, &PyList_Type, &origins, &PyList_Type, &scales,
-            &format, &at[0], &at[1], &at[2], &at[3], &at[4]))
+            &state, &job.layout.packed, &PyList_Type, &origins, &PyList_Type, &scales))
         return NULL;
     job.rule = rule, job.layout.state = state;
-    job.outbox = coding_at(format, at);
     if (state < PLAIN || state > STATE_INT8 || !is_complete(&job, c, passes)) Py_RETURN_FALSE;
     return launch(torch, set, &job, passes, c, squares, addends, weights, copies, origins, scales);
 }

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 
@@ -12,17 +11,12 @@ from torch import Tensor
 
 from distopt._compat.autograd import after_backward, will_run
 from distopt.errors import DistoptError
-from distopt.meta.schedules import Obstacle
-from distopt.runtime.backward.bystanders import share_kept, share_scalar_edits
-from distopt.runtime.backward.handshake import Handshake, Verdict
-from distopt.runtime.backward.messages import Op
+from distopt.runtime.backward.coordinator import Coordinator
 from distopt.runtime.backward.reduction import Reduction
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
-from distopt.runtime.core.context import Disagreement
-from distopt.runtime.core.hyperparams import Hyperparams
-from distopt.runtime.grads.window import WindowState
-from distopt.runtime.step.stepper import Stepper
+from distopt.runtime.core.header import Call, Op
+from distopt.runtime.grads.window import AccumulationWindow
 
 _serial = itertools.count()
 
@@ -51,26 +45,20 @@ def _nothing() -> None:
 class BackwardPass:
     """One object serves all passes of a program. The hooks call it on autograd's thread.
 
-    The engine begins each collective call with its `handshake`, since other ranks may still be in backward.
     A pass that ends in an exception tells nobody. Its state then stays, until the next call runs `recover`.
+    `wait` returns once the last update has ended.
     """
 
-    def __init__(self, stepper: Stepper) -> None:
-        self.stepper, self.window, self.gradients = stepper, stepper.window, stepper.window.gradients
-        self.context, self.program = stepper.context, stepper.program
+    def __init__(
+        self, window: AccumulationWindow, coordinator: Coordinator, wait: Callable[[], None]
+    ) -> None:
+        self.window, self._coordinator, self._wait = window, coordinator, wait
+        self.context, self.program, self.gradients = window.context, window.program, window.gradients
         self.state, self.weighting = BackwardState.IDLE, Weighting.PLAIN
         self.reduction: Reduction | None = None
         self.running: Callable[[], object | None] = _nothing
         """Gives None unless autograd is still in the pass that began last."""
         self.syncing = True
-        self._bystander = False
-        """The last reduction was of other ranks' backward, and not of this rank's."""
-        self._norm_waited_in = -1
-        """The last window in which a norm of this rank's had to wait through other ranks' backward."""
-        self.norm_read_at = (-1, -1)
-        """The window's count and revision when this rank last read a norm."""
-        self._conclusive: Verdict | None = None
-        """Of the last reduction, if it has left nothing for the ranks to agree on in `step()`."""
         self._join: Callable[[], object] = _nothing
         self._tidy: Callable[[], None] = _nothing
         self._serial, self._passes = next(_serial), 0
@@ -80,7 +68,7 @@ class BackwardPass:
         self.context.require_working()
         self.recover()
         if self.state is not BackwardState.REDUCING:
-            self.stepper.wait()
+            self._wait()
 
     def synchronize(self) -> None:
         """`await_update`, and let the stages learn how that went."""
@@ -129,7 +117,8 @@ class BackwardPass:
     def even_out(self, loss: Tensor, weight: float) -> tuple[Tensor, float]:
         """Collective. The same weighted mean from equal weights, for a backward that mixes the ranks."""
         usable = weight or (loss.requires_grad and loss.isfinite().all())
-        weights = self.handshake(Op.WEIGH, order=weight if usable else math.nan).headers.order
+        call = Call(Op.WEIGH, weight=weight if usable else math.nan)
+        weights = self._coordinator.meet(call).headers.sent_weight
         if unusable := [rank for rank, own in enumerate(weights) if math.isnan(own)]:
             raise DistoptError(
                 f"The loss of weight 0 on {self.context.ranks(unusable)} is not finite, or has no graph. The "
@@ -147,7 +136,6 @@ class BackwardPass:
         """IDLE to ACCUMULATING: a pass has reached its `first` parameter. `tidy` is called when it ends."""
         self.context.require_working()
         self.recover(first)
-        self.stepper.watch.note(Obstacle.SECOND_BACKWARD)
         self._join()
         try:
             if self.weighting is Weighting.PLAIN:
@@ -167,20 +155,14 @@ class BackwardPass:
 
     def begin_reducing(self, hooked: bool = False) -> None:
         """ACCUMULATING to REDUCING."""
-        self.reduction, self.state = self._new_reduction(hooked, self._reached()), BackwardState.REDUCING
+        self.reduction = self._coordinator.begin_reduction(hooked, self._reached())
+        self.state = BackwardState.REDUCING
 
     def _reached(self) -> Bits:
         """The parameters that this pass will give a gradient. Only a worker without a thread has to know."""
         # With weight 0 the buckets fill as ever, but this rank cannot tell which of them to update.
         blind = self.weighting is Weighting.DISCARDING and self.context.schedule.fixed_in_backward
         return 0 if self.context.worker.threaded or blind else bits.of(map(will_run, self.program.nodes))
-
-    def _new_reduction(self, hooked: bool = False, reached: Bits = 0) -> Reduction:
-        fixes = self.context.schedule.fixed_in_backward and self.window.closing
-        hyper = self.stepper.read_hyperparams() if fixes else None
-        with self.context.all_or_nothing():
-            after_norm = self._norm_waited_in == self.window.count
-            return Reduction(self.stepper, self._post_header(Op.BACKWARD, hyper, reached, after_norm), hooked)
 
     def _leave(self) -> Reduction | None:
         """Back to IDLE. Returns the reduction that is left to finish."""
@@ -192,52 +174,9 @@ class BackwardPass:
         return reduction
 
     def _end(self) -> None:
-        with torch.no_grad():
-            reduction = self._leave()
-            while reduction is not None:
-                reduction = self._new_reduction() if self._finish(reduction) else None
-        self._bystander = False
-
-    def _finish(self, reduction: Reduction) -> bool:
-        """Complete a reduction. True if some gradient came too late for it, and needs another."""
-        context, window, schedule = self.context, self.window, self.context.schedule
-        loss_scale = context.chain.loss_scale() or 1.0
-        try:
-            with context.all_or_nothing():
-                self.gradients.scale_kept(loss_scale)
-                verdict, trailer = reduction.finish()
-                if reduction.fixes and trailer.late >= 0:
-                    shared = self.program.shared >> trailer.late
-                    name = self.program.specs[trailer.late].name if shared else "An unshared parameter"
-                    raise DistoptError(
-                        f"{name} got a second gradient in one backward, as a weight in several reentrant "
-                        f"checkpoints does, but {schedule.too_late}. "
-                        f"Pass use_reentrant=False, or {schedule.instead}."
-                    )
-        except Disagreement:
-            self._norm_waited_in = -1
-            window.discard_micro_batch()
-            raise
-        if trailer.failed >= 0:
-            window.discard_micro_batch()
-            raise DistoptError(
-                f"Backward raised an exception on {context.ranks([trailer.failed])}, so every rank has "
-                "discarded this micro-batch. The optimizer is usable: go on with the next one."
-            )
-        if reduction.fixes:
-            assert reduction.handshake.hyper is not None
-            window.fix(reduction.handshake.hyper, verdict.weight)
-            self.stepper.late_edits.record()
-            step_communicates = context.chain.followers or any(verdict.headers.has_buffers)
-            self._conclusive = verdict if schedule.gathers_in_backward and not step_communicates else None
-        late = reduction.late if trailer.late >= 0 else None
-        self.gradients.note_other_experts(trailer.used & self.program.experts, window.contents.used)
-        self.gradients.note_reduced(window.contents.used, context.size > 1, late, loss_scale)
-        if context.measures and reduction.handshake.closing and verdict.weight:
-            with context.all_or_nothing():
-                self.stepper.norms.monitor(verdict.weight, reduction.squares, verdict.in_backward)
-        self.stepper.watch.note_reduced(reduction.handshake.op is Op.BACKWARD and late is None)
-        return late is not None and reduction.handshake.op is Op.BACKWARD
+        with torch.no_grad(), self.context.busy:
+            if (reduction := self._leave()) is not None:
+                self._coordinator.end_reduction(reduction)
 
     def recover(self, first: int = -1) -> None:
         """Tidy up after a pass that ended in an exception. The next may have reached `first`."""
@@ -250,64 +189,6 @@ class BackwardPass:
             self.gradients.give_back(first, newer)
 
     def _abandon(self) -> None:
-        if (reduction := self._leave()) is None:
-            return
-        if reduction.fixes:
-            schedule = self.context.schedule
-            remedy = f"To recover from that, {schedule.instead}"
-            self.context.fail(
-                DistoptError(f"backward raised an exception, and {schedule.too_late}. {remedy}")
-            )
-            self.context.require_working()
-        with torch.no_grad(), contextlib.suppress(Disagreement), self.context.all_or_nothing():
-            reduction.finish(failed=True)
-        self.window.discard_micro_batch()
-
-    # Outside a pass.
-
-    def _post_header(
-        self, op: Op, hyper: Hyperparams | None, reached: Bits = 0, order: float = 0
-    ) -> Handshake:
-        return Handshake(self.stepper, op, hyper, self._bystander, reached, order)
-
-    def _note_late_backward(self, op: Op) -> None:
-        """Other ranks run a backward while this one is in the call `op`."""
-        if op is Op.NORM:
-            self._norm_waited_in = self.window.count
-        elif self.norm_read_at == (self.window.count, self.window.revision):
-            warnings.warn(
-                "This rank read a norm of `.grad` before other ranks had run their last backward, so that "
-                "was not the norm of the whole gradient. Run all but each rank's last backward under "
-                "optimizer.no_sync(), or read optimizer.last_step.grad_norm after step().",
-                stacklevel=2,
-            )
-
-    def handshake(self, op: Op, hyper: Hyperparams | None = None, order: float = 0) -> Verdict:
-        """Wait until all ranks are in this call, and until then take part in their reductions and norms."""
-        while not (op is Op.UPDATE and self.window.state is WindowState.FIXED and self._conclusive):
-            with self.context.all_or_nothing():
-                handshake = self._post_header(op, hyper, order=order)
-                verdict = handshake.read()
-            if verdict.error is not None:
-                self._norm_waited_in = -1
-                if verdict.in_backward:
-                    self.window.discard_micro_batch()
-                raise verdict.error
-            if verdict.in_backward:
-                self._note_late_backward(op)
-            if verdict.reduces:
-                self._finish(Reduction(self.stepper, handshake))
-                self._bystander |= verdict.in_backward
-            elif verdict.order is not None:
-                share_scalar_edits(self.window, verdict)
-                self.stepper.take_norms(verdict.order, verdict.weight)
-                if op is Op.NORM:
-                    return verdict
-            else:
-                if op.needs_gradients:
-                    self._bystander = False
-                    share_scalar_edits(self.window, verdict)
-                    share_kept(self.window, verdict)
-                return verdict
-        self._bystander = False
-        return self._conclusive
+        if (reduction := self._leave()) is not None:
+            with torch.no_grad():
+                self._coordinator.abandon(reduction)

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from distopt.runtime.backward.conveyor import Conveyor, lead_for
-from distopt.runtime.backward.handshake import Handshake, Verdict
-from distopt.runtime.backward.messages import Trailer, narrowed, widened, widest
+from distopt.runtime.backward.handshake import Handshake
+from distopt.runtime.backward.trailer import Trailer
 from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
 from distopt.runtime.buckets.norms import SquaredNorms
-from distopt.runtime.buckets.reducer import ReduceScale
+from distopt.runtime.buckets.reducer import ReduceScale, Use
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
+from distopt.runtime.core.header import Verdict
 from distopt.runtime.core.hyperparams import UpdateArgs
-from distopt.runtime.core.profiling import phase, phased
-from distopt.runtime.grads.pending_edits import Clamp
+from distopt.runtime.core.profiling import phase
 from distopt.runtime.grads.window import Contents
+from distopt.runtime.step import pipeline
 from distopt.transport import Pending
 
 
@@ -65,11 +66,10 @@ class BucketTasks:
         self._trailer: Trailer | None = None
 
     def post_trailer(self, own: Trailer) -> None:
-        context, what = self.context, f"the end of backward in step {self.job.handshake.step}"
-        shared = widest(self.program, context.policy)
-        row = own._replace(used=widened(own.used, self.program, context.policy, context.rank)).pack(shared)
+        program, what = self.program, f"the end of backward in step {self.job.handshake.step}"
+        row = own._replace(used=program.widened(own.used)).pack(program.widest)
         self._own_used = own.used
-        self._merged = self.context.control.post_merged(row, partial(Trailer.merge, shared), what)
+        self._merged = self.context.control.post_merged(row, partial(Trailer.merge, program.widest), what)
         self._posted.set()
 
     def open(self) -> None:
@@ -78,7 +78,7 @@ class BucketTasks:
         self.verdict = verdict = job.handshake.read()
         self._contents = job.contents
         self._squares = None
-        if job.update is not None and context.measures:
+        if job.update is not None and context.chain.observers:
             self._squares = SquaredNorms(len(self.program.norm_names), context.device)
         if verdict.cleared:
             for bucket in self.program.buckets:
@@ -121,25 +121,19 @@ class BucketTasks:
         elif not bucket.plan.consumed and not scale.by_comm_hook:
             self._unchanged.append((bucket, grads.copy()))
         overlaps = scale.transport.overlaps
-        sent_bytes = bucket.plan.size if bucket.plan.coded_gradients else bucket.nbytes
+        sent_bytes = bucket.plan.gradients.nbytes(bucket.plan.size, bucket.plan.dtype)
         if job.update is not None and verdict.weight and isinstance(bucket, OptimizedBucket):
             given = grads if reduces else None
-            work = partial(self._reduce_and_update, bucket, given, unsent, scale, own_used, job.update)
+            work = partial(self._whole_pipeline, bucket, given, unsent, scale, own_used, job.update)
             self._conveyor.add(work, sent_bytes, overlaps)
         elif reduces:
-            self._conveyor.add(
-                partial(self._reduce, bucket, grads, unsent, scale, False), sent_bytes, overlaps
-            )
+            work = partial(pipeline.reducing, bucket, grads, unsent, scale, Use.WAITS)
+            self._conveyor.add(work, sent_bytes, overlaps)
         else:
             self._conveyor.add(lambda _: iter(()), sent_bytes, overlaps)  # Another rank may update it.
         grads.clear()
 
-    def _reduce(
-        self, bucket: Bucket, grads: list[Any], unsent: Bits, scale: ReduceScale, transient: bool, lane: int
-    ) -> Iterator[None]:
-        return phased("reduce", bucket.reducer.reducing(grads, unsent, scale, transient, lane))
-
-    def _reduce_and_update(
+    def _whole_pipeline(
         self,
         bucket: OptimizedBucket,
         grads: list[Any] | None,
@@ -150,39 +144,26 @@ class BucketTasks:
         lane: int,
     ) -> Iterator[None]:
         """`grads` is None if no rank has any: only earlier micro-batches can then move the bucket."""
-        used, earlier, chunks = self.known_use(bucket, own_used), bucket.slots_of(self._contents.used), None
+        used, earlier = self.known_use(bucket, own_used), bucket.slots_of(self._contents.used)
         if used is None:
             # Its owners may overwrite a weight that is frozen only here, and that backward still needs.
             self._await_backward()
         if grads is not None:
-            if used and bucket.adds_in_update(scale, args):
-                chunks = bucket.reducer.scatter(grads, unsent, scale, lane)
-            if used and chunks is not None:
-                yield  # A rank that sums in a pass of its own pauses here too, in `Direct.summing`.
-                bucket.update_from_parts(chunks, used, args)
-            else:
-                yield from self._reduce(bucket, grads, unsent, scale, bucket.plan.consumed, lane)
-            grads.clear()
+            use = Use.UNSUMMED if used and bucket.takes_unsummed(scale, args) else Use.AT_ONCE
+            yield from pipeline.reducing(bucket, grads, unsent, scale, use, lane)
         elif earlier and bucket.flat_params.shared_weights is not None:
             self._used_anywhere()  # No reduction has shown that the other ranks are done with these weights.
         if used is None:
             used = bucket.slots_of(self._used_anywhere()) | earlier
-        yield from self._update(bucket, scale, used, args, updated=chunks is not None)
-
-    def _update(
-        self, bucket: OptimizedBucket, scale: ReduceScale, used: Bits, args: UpdateArgs, updated: bool
-    ) -> Iterator[None]:
-        grad = bucket.reducer.result(scale.window_weight)
-        if self._squares is not None and grad is not None and bucket.counts_in_norm(scale.solo):
+        if self._squares is not None:
             with phase("norm"):
-                bucket.reducer.add_squares(self._squares, bucket.norm_positions, used, scale.solo)
+                pipeline.observe(bucket, self._squares, scale.window_weight, used, scale.solo)
                 self._squares.take()
-        if (limit := self.context.policy.max_value) is not None:
-            Clamp(-limit, limit).apply(bucket.reducer.editable(bucket.all_slots))
-        if not updated:
-            yield from bucket.updating(grad, used, args)
+        passage = pipeline.Passage(bucket, scale.window_weight, used, args)
+        passage.edit()
+        yield from passage.updating()
         if self.context.schedule.gathers_in_backward:
-            self._gathers.append(bucket.gather(grad, used, args))
+            self._gathers.append(passage.gather())
 
     def known_use(self, bucket: Bucket, own_used: Bits) -> Bits | None:
         """The slots that any rank used, if this rank can tell without the trailer.
@@ -209,7 +190,7 @@ class BucketTasks:
             self._await_backward()
             with self.context.waiting():
                 self._trailer = Trailer.unpack(self._merged())
-        used = narrowed(self._trailer.used, self.program, self.context.policy, self.context.rank)
+        used = self.program.narrowed(self._trailer.used)
         return bits.where(self.job.handshake.unreduced, self._own_used, used)
 
     def conclude(self) -> None:

@@ -19,7 +19,7 @@ from distopt._compat.autograd import in_backward
 from distopt._compat.distributed import has_comm_hook, has_rebuilt_buckets
 from distopt.errors import DistoptError
 from distopt.runtime.backward.backward_pass import BackwardPass, BackwardState, Weighting
-from distopt.runtime.backward.hooks import Hooks
+from distopt.runtime.backward.hooks import Hooks, weakly
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.params import ParamAdapter
 
@@ -30,14 +30,15 @@ class _Relay:
     """DDP keeps its hook for life, so the hook is this, and it outlives the optimizer."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self.hooks: DDPHooks | None = None
+        self.hooks: Callable[[], DDPHooks | None] = lambda: None
+        """A weak reference."""
         self.otherwise: CommHook = (ddp.process_group, allreduce_hook)
         ddp.register_comm_hook(self, _relay)
 
 
 def _relay(relay: _Relay, bucket: dist.GradBucket) -> Future[Tensor]:
-    if relay.hooks is not None:
-        return relay.hooks.reduce(bucket)
+    if (hooks := relay.hooks()) is not None:
+        return hooks.reduce(bucket)
     state, hook = relay.otherwise
     return hook(state, bucket)
 
@@ -90,7 +91,7 @@ class DDPHooks(Hooks):
         super().__init__(backward)
         self.ddp, self.comm_hook = ddp, comm_hook
         self.handles = [
-            node.register_prehook(partial(self._arriving, i)) for i, node in enumerate(backward.program.nodes)
+            node.register_prehook(weakly(self._arriving, i)) for i, node in enumerate(backward.program.nodes)
         ]
         self._index_of = {id(param): index for index, param in enumerate(self.params)}
         self._layouts: dict[int, _Layout] = {}
@@ -100,9 +101,10 @@ class DDPHooks(Hooks):
         self._made_up: set[int] = set()
         if ddp not in _relays:
             _relays[ddp] = _Relay(ddp)
-        _relays[ddp].hooks = self
+        self._relay = _relays[ddp]
+        self._relay.hooks = weakref.ref(self)
         if comm_hook is not None:
-            _relays[ddp].otherwise = comm_hook
+            self._relay.otherwise = comm_hook
         self._lifted: Bits = 0
         self._forward_hooks: list[Any] = []
         rebuilds = ddp.static_graph or not ddp.find_unused_parameters
@@ -203,5 +205,5 @@ class DDPHooks(Hooks):
 
     def close(self) -> None:
         super().close()
-        if _relays[self.ddp].hooks is self:
-            _relays[self.ddp].hooks = None
+        if self._relay.hooks() is self:
+            self._relay.hooks = lambda: None

@@ -1,6 +1,7 @@
 """Answers what the loop asks of a consumed `.grad`: its norm, or a scalar edit."""
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,38 +10,41 @@ import torch
 from torch import Tensor
 
 from distopt.errors import DistoptError
-from distopt.meta.schedules import Obstacle
+from distopt.plan import INSTEAD, TOO_LATE
 from distopt.runtime.backward.backward_pass import BackwardPass, BackwardState
-from distopt.runtime.backward.messages import Op
+from distopt.runtime.backward.coordinator import Coordinator
+from distopt.runtime.core.header import Call, Op
 from distopt.runtime.core.tensors import to_device
 from distopt.runtime.grads.operators import Multiply, Norm, Request, Unscale, on_plain
 from distopt.runtime.grads.pending_edits import Clamp, PendingEdits, Scale, product
+from distopt.runtime.step.stepper import Stepper
 
 
 class GradRequests:
     """For the user's thread. A gradient may have a reduced part, which is in the buckets, and a part that is
     still this rank's own, as under `no_sync()`. That one is a tensor, and is treated as under DDP."""
 
-    def __init__(self, backward: BackwardPass) -> None:
-        self._backward, self._stepper, self._window = backward, backward.stepper, backward.window
+    def __init__(self, backward: BackwardPass, coordinator: Coordinator, stepper: Stepper) -> None:
+        self._backward, self._coordinator, self._stepper = backward, coordinator, stepper
+        self._window = backward.window
         self._context, self._program = backward.context, backward.program
         self._gradients, self._ledger = backward.gradients, backward.gradients.ledger
+        self._ledger.server = weakref.ref(self)
 
     def answer(self, params: list[int], request: Request) -> Sequence[Tensor]:
         self._context.require_working()
         self._backward.recover()
-        self._stepper.watch.note(Obstacle.GRADIENTS)
         gradients, ledger = self._gradients, self._ledger
         left = ~(
             gradients.cleared
-            | gradients.zeroed & ~(self._window.contents.used | self._program.experts)
+            | gradients.zeroed & ~(self._window.contents.used | self._program.namesakes)
             | ledger.zeroed
         )
         self._require_answerable(params, request)
         if not gradients.current:  # What is not zero, or has not been added since, was used up by step().
             reduced = [index for index in params if left >> index & 1 and index not in ledger.unreduced]
         else:
-            left &= self._window.contents.used | self._window.contents.folded | self._program.experts
+            left &= self._window.contents.used | self._window.contents.folded | self._program.namesakes
             reduced = [index for index in params if left >> index & 1]
         own = {index: ledger.unreduced[index] for index in params if index in ledger.unreduced}
         if reduced or own:
@@ -82,14 +86,14 @@ class GradRequests:
             )
 
     def _require_averaged(self, reduced: list[int], request: Request) -> None:
-        window, schedule = self._window, self._context.schedule
+        window = self._window
         what = f"`.grad` was consumed by {self._ledger.reason}"
         if not self._gradients.current and not isinstance(request, Norm):
             raise DistoptError(f"{what}, and step() has used it up. Edit it between backward and step().")
         if window.fixed is not None and not isinstance(request, Norm):
             raise DistoptError(
-                f"An edit of `.grad`, as by clipping or GradScaler, comes too late: {schedule.too_late}. "
-                f"For that, {schedule.instead}."
+                f"An edit of `.grad`, as by clipping or GradScaler, comes too late: {TOO_LATE}. "
+                f"For that, {INSTEAD}."
             )
         unreduced, unsent = self._ledger.unreduced, window.contents.unsent
         if unsent or (unreduced and not isinstance(request, Multiply)):
@@ -121,7 +125,6 @@ class GradRequests:
     def _edit(self, reduced: list[int], request: Multiply | Clamp | Unscale) -> None:
         if not reduced:
             return
-        self._stepper.settle_clip()
         edits = self._window.edits
         if isinstance(request, Unscale):
             self._unscale(reduced, request)
@@ -157,7 +160,7 @@ class GradRequests:
 
     def _measured(self, reduced: list[int], order: float) -> list[tuple[list[int], Tensor]]:
         """The parameters of each dtype that have the same factor, and their norms."""
-        table, edits, clip = self._table(reduced, order)
+        table, edits = self._table(reduced, order)
         alike: dict[Any, list[int]] = defaultdict(list)
         for index in reduced:
             alike[edits.steps.get(index, ()), self._program.specs[index].dtype].append(index)
@@ -168,14 +171,14 @@ class GradRequests:
                 table[rows[0], None] if len(rows) == 1 else table[to_device(rows, torch.int64, table.device)]
             )
             values = values.sqrt() if order == 2 else values.clone()
-            if steps or clip is not None:
-                factor: Any = product(steps) * (1.0 if clip is None else clip)
+            if steps:
+                factor: Any = product(steps)
                 values *= abs(factor) if order else factor != 0
             groups.append((params, values))
         return groups
 
-    def _table(self, reduced: list[int], order: float) -> tuple[Tensor, PendingEdits, Tensor | None]:
-        """All norms without the edits, those edits, which only scale, and a clip that follows them."""
+    def _table(self, reduced: list[int], order: float) -> tuple[Tensor, PendingEdits]:
+        """All norms without the edits, and those edits, which only scale."""
         window, stepper = self._window, self._stepper
         if not self._gradients.current:
             last = stepper.used_up
@@ -184,27 +187,27 @@ class GradRequests:
                     f"`.grad` was consumed by {self._ledger.reason}, and step() has used it up. Take its "
                     "norm before step(), or turn on `monitor` and read optimizer.last_step.grad_norms."
                 )
-            return last.squares, last.edits, last.coefficient
+            return last.squares, last.edits
         if window.edits.clamps(reduced) or stepper.norms.known(order) is None:
             self._take(order)
         table = stepper.norms.known(order)
         assert table is not None
-        self._backward.norm_read_at = (window.count, window.revision)
-        return table, window.edits, stepper.pending_clip()
+        window.findings.read = True
+        return table, window.edits
 
     def _take(self, order: float) -> None:
-        window, schedule = self._window, self._context.schedule
+        window = self._window
         if window.fixed is not None:
             raise DistoptError(
-                f"This norm of `.grad` comes too late: {schedule.too_late}. For the L2 norm, turn on "
-                f"`monitor`. For another, or to clip, {schedule.instead}."
+                f"This norm of `.grad` comes too late: {TOO_LATE}. For the L2 norm, turn on "
+                f"`monitor`. For another, or to clip, {INSTEAD}."
             )
         if window.progress.keeps_local:
             self._stepper.take_norms(order, window.weight)
             return
         self._backward.synchronize()
         self._gradients.inspect()
-        self._backward.handshake(Op.NORM, order=order)
+        self._coordinator.meet(Call(Op.NORM, order=order))
 
     def _dtype(self, index: int, request: Norm) -> torch.dtype:
         return (request.dtype or self._program.params[index].dtype).to_real()

@@ -19,7 +19,11 @@ _live: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
 
 
 class Hooks:
-    """Tells a `BackwardPass` of each gradient, on autograd's thread."""
+    """Tells a `BackwardPass` of each gradient, on autograd's thread.
+
+    The garbage collector cannot see all that autograd holds. So its hooks lead back here only weakly, or
+    a model that refers to its optimizer would never be freed.
+    """
 
     def __init__(self, backward: BackwardPass) -> None:
         self.backward, self.params = backward, backward.program.params
@@ -33,6 +37,11 @@ class Hooks:
         while self.handles:
             self.handles.pop().remove()
         _live.discard(self)
+
+
+def weakly(method: Callable[..., None], *first: Any) -> Callable[..., None]:
+    weak = weakref.WeakMethod(method)
+    return lambda *args: None if (alive := weak()) is None else alive(*first, *args)
 
 
 def _begin(backward: BackwardPass, first: int) -> None:
@@ -51,12 +60,15 @@ class ModuleHooks(Hooks):
         ]
 
     def _hook(self, index: int) -> Callable[[object, object], None]:
-        backward, param = self.backward, self.params[index]
+        weak = weakref.ref(self.backward)
 
         def arrived(_: object, __: object) -> None:
+            if (backward := weak()) is None:
+                return
             if backward.running() is None:
                 _begin(backward, index)
             if backward.reduction is not None:
+                param = backward.program.params[index]
                 grad, param.grad = param.grad, None
                 backward.reduction.deliver(index, grad)
 
@@ -78,13 +90,13 @@ class FsdpHooks(ModuleHooks):
 
     def _hook(self, index: int) -> Callable[[object, object], None]:
         spread = self.backward.program.specs[index].spread
-        return self._begin if spread and spread.averaged else super()._hook(index)
+        return weakly(self._begin) if spread and spread.averaged else super()._hook(index)
 
 
 def weighted_backward(backward: BackwardPass, loss: Tensor, weight: float) -> None:
     """One pass with a sample weight, for every wrapped model that it reaches."""
     backward.window.require_open_to_backward()
-    if backward.context.policy.mixes:
+    if backward.context.split.mixes:
         loss, weight = backward.even_out(loss, weight)
     if not loss.requires_grad and not weight:
         return
@@ -98,7 +110,7 @@ def weighted_backward(backward: BackwardPass, loss: Tensor, weight: float) -> No
             other.synchronize()
             other.window.require_open_to_backward()
             own = stack.enter_context(other.weighted(weight))
-            if other.context.policy.fsdp and own != factor:
+            if other.context.split.fsdp and own != factor:
                 raise DistoptError(
                     "This backward reaches a second model, under FSDP, whose gradient needs another factor. "
                     "Wrap both models and both optimizers in one call, or freeze the second for this pass."

@@ -16,16 +16,18 @@ from torch import Tensor
 
 from distopt.errors import DistoptError
 from distopt.runtime.backward.bucket_tasks import BucketTasks, ReductionJob, ReductionResult
-from distopt.runtime.backward.handshake import Handshake, Verdict
-from distopt.runtime.backward.messages import Op, Trailer
+from distopt.runtime.backward.handshake import Handshake
+from distopt.runtime.backward.rereads import CHECKED_UPDATES, Rereads
+from distopt.runtime.backward.trailer import Trailer
 from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
 from distopt.runtime.buckets.norms import SquaredNorms
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
+from distopt.runtime.core.header import Op, Verdict
 from distopt.runtime.core.hyperparams import UpdateArgs
 from distopt.runtime.core.worker import Task
 from distopt.runtime.grads.placeholder import add_gradients
-from distopt.runtime.step.stepper import Stepper
+from distopt.runtime.grads.window import AccumulationWindow
 
 _PATIENCE_S = 0.05
 # On a stream, the model goes on while this many buckets are still on their way.
@@ -35,23 +37,22 @@ _BUCKETS_ON_A_STREAM = 2
 class Reduction:
     """The half that runs on the model's threads: it fills the buckets, and hands them to `BucketTasks`."""
 
-    def __init__(self, stepper: Stepper, handshake: Handshake, hooked: bool = False) -> None:
-        window = stepper.window
-        window.apply_edits()  # They are not meant for what is added now.
-        self.window, self.handshake, self._watch = window, handshake, stepper.watch
+    def __init__(
+        self, window: AccumulationWindow, handshake: Handshake, update: UpdateArgs | None, hooked: bool
+    ) -> None:
+        """With an `update`, each bucket's whole pipeline runs at once."""
+        self.window, self.handshake = window, handshake
         self.context, self.program = context, program = window.context, window.program
         self.by_comm_hook = hooked and not window.progress.keeps_local
         """The user's comm hook reduces."""
-        hyper = handshake.hyper if context.schedule.fixed_in_backward and handshake.closing else None
-        self.fixes = hyper is not None
-        """The update begins with this reduction, and nothing can change it afterwards."""
+        self.rereads = Rereads(context, checks=window.count < CHECKED_UPDATES)
         self.late: dict[int, Tensor] = {}
         """Second gradients of parameters whose bucket had left."""
-        update, awaited = None, handshake.live
+        awaited = handshake.live
         self._phases: tuple[str, ...] = ("reduce",)
-        if hyper is not None and context.schedule.updates_in_backward:
-            update, self._phases = UpdateArgs(hyper, handshake.step), ("reduce", "update")
-            if context.schedule.gathers_in_backward and context.policy.sharded:
+        if update is not None:
+            self._phases += ("update",)
+            if context.schedule.gathers_in_backward and context.ownership.sharded:
                 self._phases += ("gather",)
             # A weight that an earlier micro-batch will move must stay until backward is done with it.
             awaited |= window.contents.used
@@ -90,7 +91,6 @@ class Reduction:
             self._missing[position] -= 1
             if not self._missing[position]:
                 self._arrivals[position] = self._filled = self._filled + 1
-                self._watch.note_full(self.program.buckets[position])
                 self._launch_full()
         elif grad is None:
             return
@@ -134,7 +134,7 @@ class Reduction:
             return not disputed & bucket.mask
         # DDP hands over whole buckets of its own, so one parameter may hold up any other. It also hands over
         # unused parameters, for which a rank that updates in backward has to await the trailer.
-        if self.fixes and self._tasks.known_use(bucket, bucket.slots_of(everywhere)) is None:
+        if self.handshake.fixes and self._tasks.known_use(bucket, bucket.slots_of(everywhere)) is None:
             return False
         return not disputed
 
@@ -165,7 +165,8 @@ class Reduction:
         self._grads[bucket.members] = [None] * len(grads)
         self._launched |= bucket.mask
         if self._tasks.job.update and isinstance(bucket, OptimizedBucket):
-            bucket.bump_version(bucket.slots_of(self.handshake.live))
+            live = bucket.slots_of(self.handshake.live)
+            self.rereads.hand_over(bucket, live, at_once=not live & ~used)
         task = worker.submit(partial(self._tasks.process, bucket, grads, used), self._phases, reads=grads)
         self._in_flight.append((task, bucket.nbytes))
         self._in_flight_bytes += bucket.nbytes
@@ -192,6 +193,7 @@ class Reduction:
     def finish(self, failed: bool = False) -> tuple[Verdict, Trailer]:
         """Send what is left, wait for all of it, and enter the result in the window."""
         worker, program, tasks = self.context.worker, self.program, self._tasks
+        self.rereads.end()
         self._open()
         worker.wait(self._opened)
         if tasks.verdict.error is not None:

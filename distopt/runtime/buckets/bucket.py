@@ -1,28 +1,28 @@
 """One bucket at run time: it reduces a gradient, updates its range, and gathers the others' new weights."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distopt._compat.tensors import scale_each
-from distopt.plan import BucketPlan, ParamSpec
-from distopt.plan.layout import ITEM_BYTES
+from distopt.plan import ITEM_BYTES, BucketPlan, ParamSpec
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.buckets.optimizer import BucketOptimizer
+from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.reduce_dense import DenseReducer
-from distopt.runtime.buckets.reducer import Reducer, ReduceScale
+from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Unsummed
 from distopt.runtime.buckets.sparse import RowGather, RowReducer
+from distopt.runtime.buckets.store import Weights
 from distopt.runtime.core import bits, noise
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.hyperparams import UpdateArgs
 from distopt.runtime.core.params import ParamAdapter
-from distopt.runtime.core.profiling import phase, phased
-from distopt.transport import Chunk, Pending
+from distopt.runtime.core.profiling import phase
+from distopt.transport import Pending, Steps
 
 
 class Bucket:
@@ -72,7 +72,9 @@ class Bucket:
 
 
 class OptimizedBucket(Bucket):
-    """A bucket with flat parameters and an optimizer."""
+    """A bucket with flat parameters and an optimizer. A stage may hand over a subclass."""
+
+    weights: type[Weights] = Weights
 
     def __init__(
         self, flat_params: FlatParams, optimizer: BucketOptimizer, kernel_writes_copies: bool
@@ -87,9 +89,6 @@ class OptimizedBucket(Bucket):
         if (shared := flat_params.shared_weights) is not None:
             self._copies = [other[self.store.start : self.store.stop] for other in shared.others]
 
-    def wake(self) -> None:
-        self.dormant = False
-
     def bump_version(self, used: Bits) -> None:
         """Let autograd raise if a backward still needs the old value of a weight that is about to change."""
         changing = self.params if used == self.all_slots else list(bits.pick(self.params, used))
@@ -99,17 +98,14 @@ class OptimizedBucket(Bucket):
         """In `step()`, before the first bucket's update."""
         self.bump_version(used)
 
-    def updating(self, grad: Tensor | None, used: Bits, args: UpdateArgs) -> Iterator[None]:
-        """The `Steps` of an update. There is more than one if its optimizer `pauses`."""
-        return phased("update", self._updating(grad, used, args))
-
-    def _updating(self, grad: Tensor | None, used: Bits, args: UpdateArgs) -> Iterator[None]:
+    def updating(self, grad: Tensor | Unsummed | None, used: Bits, args: UpdateArgs) -> Steps[list[Updated]]:
+        """There is more than one step if its optimizer `pauses`."""
         if args.factors:
-            args = self._with_own_factors(grad, used, args)
-        if self._transforms and grad is not None:
+            args = self._with_own_factors(cast(Tensor | None, grad), used, args)
+        if self._transforms and isinstance(grad, Tensor):
             grad = self._transform(grad, used, args)
             args = replace(args, coefficient=None)
-        yield from self.optimizer.apply(grad, used, args)
+        return (yield from self.optimizer.apply(grad, used, args))
 
     def _with_own_factors(self, grad: Tensor | None, used: Bits, args: UpdateArgs) -> UpdateArgs:
         own = [(slots, factor) for params, factor in args.factors if (slots := self.slots_of(params) & used)]
@@ -128,14 +124,9 @@ class OptimizedBucket(Bucket):
         self.reducer.release()
         self.optimizer.forget_gradients()
 
-    def adds_in_update(self, scale: ReduceScale, args: UpdateArgs) -> bool:
-        """Whether `update_from_parts` can make this update."""
-        edited = self._transforms or self.context.policy.max_value
+    def takes_unsummed(self, scale: ReduceScale, args: UpdateArgs) -> bool:
+        edited = self._transforms or args.edits
         return not edited and self.optimizer.takes_addends(args.hyper, scale.contributors)
-
-    def update_from_parts(self, chunks: Iterable[Chunk], used: Bits, args: UpdateArgs) -> None:
-        """Add the ranks' gradients and update, in one pass over memory."""
-        self.reducer.measured = self.optimizer.apply_sum(chunks, used, args)
 
     def _transform(self, grad: Tensor, used: Bits, args: UpdateArgs) -> Tensor:
         store = self.store

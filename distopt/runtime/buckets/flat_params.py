@@ -1,6 +1,6 @@
 """The parameters of a bucket, moved into one flat buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -70,9 +70,12 @@ class FlatParams:
 
     # What the user has done. With thousands of parameters, a loop in Python would be felt.
 
+    def storage_counts(self) -> Iterator[int]:
+        return map(storage.use_count, self._handles)
+
     def aliased(self) -> bool:
         """Whether there is another tensor over a home, such as `param.data` or an entry of a state dict."""
-        return max(map(storage.use_count, self._handles)) > self._usual_count
+        return max(self.storage_counts()) > self._usual_count
 
     def moved(self) -> bool:
         """Whether the storage of a home has other memory now, as after `share_memory_()`."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distopt._compat.tensors import norm_each
 from distopt.runtime.core.tensors import widest_float
+from distopt.transport import Squares
 
 
 class SquaredNorms:
@@ -16,12 +17,13 @@ class SquaredNorms:
 
     def __init__(self, count: int, device: torch.device) -> None:
         self._sums = torch.zeros(count, dtype=widest_float(device), device=device)
+        self._known: list[tuple[np.ndarray, Sequence[Squares]]] = []
         self._waiting: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         self._taken: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
 
-    def add_known(self, positions: np.ndarray, squares: np.ndarray) -> None:
-        """Only on a CPU."""
-        np.add.at(self._sums.numpy(), positions, squares)
+    def add_known(self, positions: np.ndarray, parts: Sequence[Squares]) -> None:
+        """Only on a CPU. The `parts` are read in `result`, so a pass that is still to come may add them."""
+        self._known.append((positions, parts))
 
     def add_tensor(self, position: int, values: Tensor) -> None:
         self._sums[position] += values.to(self._sums.dtype).square().sum()
@@ -49,6 +51,9 @@ class SquaredNorms:
 
     def result(self) -> Tensor:
         self.take()
+        for rows, parts in self._known:
+            for slots, values in parts:
+                np.add.at(self._sums.numpy(), rows[slots], values)
         for positions, norms in self._taken.values():
             squares = torch.stack(norms).to(self._sums.dtype).square()
             # Unlike `index_add_`, this adds in a fixed order on every device.

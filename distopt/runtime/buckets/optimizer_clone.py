@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import inspect
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,26 @@ from torch.optim import Optimizer
 
 from distopt._compat.autograd import version
 from distopt._compat.distributed import step_without_hooks
+from distopt.plan import ParamSpec
+from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.optimizer_attributes import Attributes, attributes, translate
+from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.hyperparams import UpdateArgs, copy_group
 
-if TYPE_CHECKING:
-    from distopt.runtime.buckets.optimizer_generic import GenericBucketOptimizer
+
+class Member(BucketOptimizer):
+    """A bucket that a clone steps."""
+
+    @abstractmethod
+    def pairs(self) -> list[tuple[Tensor, Tensor, ParamSpec, Entry]]:
+        """Each parameter that this rank owns, with its stand-in, its spec and its state."""
+
+    @abstractmethod
+    def take_state(self, state: Mapping[Tensor, Entry]) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> Updated:
+        """After the optimizer's step."""
 
 
 class Habits(NamedTuple):
@@ -76,12 +92,13 @@ class OptimizerClone:
         self, original: Optimizer, habits: Habits, in_parts: bool, like: "OptimizerClone | None" = None
     ) -> None:
         self.original, self.habits, self.in_parts = original, habits, in_parts
-        self.members: list[GenericBucketOptimizer] = []
+        self.members: list[Member] = []
         self.groups: list[int] = []
+        """Which of the wrapper's groups are the original's."""
         self.written: dict[int, dict[str, Any]] = {}
         """What its own code last changed in each group."""
         self.runs = 0
-        self._ready: list[GenericBucketOptimizer] = []
+        self._arrived = 0
         self._optimizer: Any = None
         self.attributes: Attributes = like.attributes if like else Attributes(original)
         self._carried: dict[str, Any] = {}
@@ -89,13 +106,6 @@ class OptimizerClone:
         self.stand_in_of: dict[int, Tensor] = {}
         # One that joins in mid-run starts from the counters that the others have reached.
         self._counters: dict[str, Any] = like.counters() if like else _other_state(original)
-
-    def enlist(self, member: "GenericBucketOptimizer") -> None:
-        self.members.append(member)
-
-    def serve(self, groups: list[int]) -> None:
-        """Say which of the wrapper's groups are the original's."""
-        self.groups = groups
 
     def counters(self) -> dict[str, Any]:
         """Numbers among the attributes, and under "state" whatever it keeps there for no parameter."""
@@ -156,17 +166,16 @@ class OptimizerClone:
     def _revisions(self) -> list[Any]:
         return [len(self.groups), *((id(member), member.store.revision) for member in self.members)]
 
-    def arrive(self, member: "GenericBucketOptimizer", args: UpdateArgs) -> None:
-        """Step, once every member has set its gradients."""
-        self._ready.append(member)
-        if len(self._ready) < len(self.members):
-            return
-        self._ready, cls = [], type(self.original)
+    def arrive(self, args: UpdateArgs) -> list[Updated]:
+        """Step, once every member has set its gradients and called this."""
+        self._arrived += 1
+        if self._arrived < len(self.members):
+            return []
+        self._arrived, cls = 0, type(self.original)
         options = {key: value for key, value in args.step_options.items() if step_takes(cls, key)}
         with self._noise(args.step):
             self.run(lambda optimizer: step_without_hooks(optimizer, **options), args.hyper.copies)
-        for member in self.members:
-            member.finish()
+        return [member.finish() for member in self.members]
 
     @contextlib.contextmanager
     def _noise(self, step: int) -> Iterator[None]:
@@ -174,7 +183,7 @@ class OptimizerClone:
         draws = habits.draws | {"torch"} if habits.unchecked and not habits.communicates else habits.draws
         if not draws or (context.size == 1 and not self.in_parts):
             yield
-        elif habits.draws and not self.in_parts and not context.policy.drifts:
+        elif habits.draws and not self.in_parts and not context.ownership.drifts:
             with context.noise.of_first_rank(draws):
                 yield
         else:

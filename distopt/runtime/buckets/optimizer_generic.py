@@ -1,24 +1,28 @@
 """Updates by an optimizer that distopt does not know: its own `step`, on a rank's whole tensors."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from distopt._compat.tensors import tree_map
 from distopt.meta import STAGE_STATE
 from distopt.plan import MASTER, ParamSpec
-from distopt.runtime.buckets.optimizer import BucketOptimizer
-from distopt.runtime.buckets.optimizer_clone import OptimizerClone
+from distopt.runtime.buckets.optimizer import Updated
+from distopt.runtime.buckets.optimizer_clone import Member, OptimizerClone
+from distopt.runtime.buckets.reducer import Unsummed
 from distopt.runtime.buckets.store import Entry, Store
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs
 from distopt.runtime.shard import SHARD
+from distopt.transport import Steps
 
 
-class GenericBucketOptimizer(BucketOptimizer):
+class GenericBucketOptimizer(Member):
     """Keeps the state of the whole tensors that this rank owns, and lets a clone step them."""
 
     def __init__(
@@ -27,7 +31,7 @@ class GenericBucketOptimizer(BucketOptimizer):
         super().__init__(store, specs, context)
         self.clone = clone
         self.per_rank = clone.habits.communicates and context.size > 1
-        clone.enlist(self)
+        clone.members.append(self)
         self.states: dict[int, Entry] = {slot: {} for slot in range(len(specs)) if store.has(slot)}
         self.stand_ins: dict[int, Tensor] = {}
         self._homes: dict[int, Tensor] = {}
@@ -61,38 +65,35 @@ class GenericBucketOptimizer(BucketOptimizer):
             # State from a run without masters has the weights' dtype, and from here on needs the masters'.
             widen = MASTER not in entries[slot] or entries[slot][MASTER].dtype != self.store.dtype
             self.states[slot] = {
-                key: self._placed(value, widen) if key != "step" or step_on_device else copy.deepcopy(value)
+                key: tree_map(partial(self._placed, widen=widen), value)
+                if key != "step" or step_on_device
+                else copy.deepcopy(value)
                 for key, value in entries[slot].items()
                 if key != SHARD and key not in STAGE_STATE
             }
 
     def _placed(self, value: Any, widen: bool) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(self._placed(item, widen) for item in value)
-        if type(value) is dict:
-            return {key: self._placed(item, widen) for key, item in value.items()}
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
         dtype = self.store.dtype if widen and value.dtype == self.store.weights.dtype else value.dtype
         return value.detach().to(self.context.device, dtype, copy=True)
 
-    def apply(self, grad: Tensor | None, used: Bits, args: UpdateArgs) -> Iterable[None]:
+    def apply(self, grad: Tensor | Unsummed | None, used: Bits, args: UpdateArgs) -> Steps[list[Updated]]:
+        yield from ()
         # The optimizer's own step cannot be told to do nothing, so here the host has to know.
         if args.skip is not None and args.skip.item():
-            return ()
+            return []
         store = self.store
-        if grad is not None and used and self.states:
+        if isinstance(grad, Tensor) and used and self.states:
             self.prepare()
-            grad = grad.to(store.dtype)
-            if args.coefficient is not None:
-                grad = grad.mul_(args.coefficient) if self.plan.consumed else grad * args.coefficient
+            grad = grad.to(store.dtype, copy=args.coefficient is not None and not self.plan.consumed)
+            args.scale(grad.values() if grad.is_sparse else grad)
             for slot, stand_in in self.stand_ins.items():
                 if used >> slot & 1:
                     stand_in.grad = (
                         grad if grad.is_sparse else store.adapters[slot].view(store.part(grad, slot))
                     )
-        self.clone.arrive(self, args)
-        return ()
+        return self.clone.arrive(args)
 
     def prepare(self) -> None:
         """Before the optimizer's code moves the stand-ins."""
@@ -114,7 +115,7 @@ class GenericBucketOptimizer(BucketOptimizer):
         if moved and self.store.masters is not None:
             self.store.weights.copy_(self.store.masters)
 
-    def finish(self) -> None:
+    def finish(self) -> Updated:
         moved = any(stand_in.grad is not None for stand_in in self.stand_ins.values())
         self.take_weights(moved)
-        self._let_stages_follow(moved, None)
+        return Updated(self.store, moved)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from distopt._compat.autograd import version
-from distopt.kernels.coded import Coded
 from distopt.kernels.compact import NOISY, origin
 from distopt.kernels.interface import MOST_ADDENDS, Batch, Compact, Kernel, Scaling, Trust
 from distopt.meta.stage import Recipe
 from distopt.plan import ParamSpec, Piece
 from distopt.plan.layout import align
-from distopt.runtime.buckets.optimizer import BucketOptimizer
+from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
+from distopt.runtime.buckets.reducer import Unsummed
 from distopt.runtime.buckets.store import Entry, Store
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
@@ -25,7 +25,7 @@ from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs
 from distopt.runtime.core.profiling import phase
 from distopt.runtime.core.tensors import to_device, widest_float
 from distopt.runtime.shard import MOMENTUM
-from distopt.transport import Addends, Chunk, Prepared, Squares, Transport, complete
+from distopt.transport import Addends, Chunk, Prepared, Squares, Steps, Transport, complete
 
 _UNSCALED = Scaling()
 
@@ -66,7 +66,6 @@ class KernelBucketOptimizer(BucketOptimizer):
         """The version of `steps` after the last update. None until the user has had the chance to edit it."""
         self._calls, self._kept_address = Prepared(), 0
         self._fuses = kernel.fuses and not any(spec.layerwise or spec.sparse for spec in specs)
-        self.takes_outbox = kernel.fuses and plan.dtype != "float64" and not plan.row_wise
         if plan.sharded:
             self._pieces = plan.pieces(store.start, *plan.owned(self.holders.rank), store.stop)
         else:
@@ -161,12 +160,12 @@ class KernelBucketOptimizer(BucketOptimizer):
         if len(set(zip(labels, counts, strict=True))) > len(set(labels)):
             self._labels = np.unique(counts, return_inverse=True)[1]
 
-    def apply(self, grad: Tensor | None, used: Bits, args: UpdateArgs) -> Iterator[None]:
-        if grad is not None and used:
+    def apply(self, grad: Tensor | Unsummed | None, used: Bits, args: UpdateArgs) -> Steps[list[Updated]]:
+        if isinstance(grad, Unsummed):
+            self._add_and_update(grad, used, args)
+        elif grad is not None and used:
             yield from self._update(grad, used, args)
-        self._let_stages_follow(
-            grad is not None and used == self.all_slots and not self.plan.sparse, args.skip
-        )
+        return [Updated(self.store, grad is not None and used == self.all_slots and not self.plan.sparse)]
 
     def _update(self, grad: Tensor, used: Bits, args: UpdateArgs) -> Iterable[None]:
         variant, hyper = self._count(used, args), args.hyper
@@ -182,7 +181,6 @@ class KernelBucketOptimizer(BucketOptimizer):
                 options = hyper.options[call.group]
                 assert options is not None
                 trust = call.recipe(options) if call.recipe else hyper.trusts[call.group]
-                call.batch.outbox = self.outbox
                 if trust is None:
                     self.kernel.update(options, call.batch, scaling)
                 else:
@@ -198,9 +196,9 @@ class KernelBucketOptimizer(BucketOptimizer):
     def takes_addends(self, hyper: Hyperparams, count: int) -> bool:
         return self._fuses and 2 <= count <= MOST_ADDENDS + 1 and not any(hyper.trusts)
 
-    def apply_sum(self, chunks: Iterable[Chunk], used: Bits, args: UpdateArgs) -> list[Squares]:
-        variant, hyper, measured = (self._count(used, args), self.context.measures), args.hyper, []
-        for chunk in chunks:
+    def _add_and_update(self, grad: Unsummed, used: Bits, args: UpdateArgs) -> None:
+        variant, hyper = (self._count(used, args), bool(self.context.chain.observers)), args.hyper
+        for chunk in grad.chunks:
             calls = self._calls.get(chunk.start, (chunk.place(), variant), self._bind_sum, chunk, used, hyper)
             with phase("update"):
                 for group, batch, addends, squares in calls:
@@ -210,9 +208,7 @@ class KernelBucketOptimizer(BucketOptimizer):
                     batch.factors = chunk.factors
                     self.kernel.update(options, batch, _UNSCALED)
                     batch.grads = []  # Some may be autograd's own tensors.
-                    measured += squares
-        self._let_stages_follow(used == self.all_slots, None)
-        return measured
+                    grad.squares.extend(squares)
 
     def _adapt(self, calls: list[tuple[_Call, Any, Trust, Scaling]], step: int) -> Iterator[None]:
         measure = self.kernel.measure
@@ -283,7 +279,7 @@ class KernelBucketOptimizer(BucketOptimizer):
         self, chunk: Chunk, used: Bits, hyper: Hyperparams
     ) -> list[tuple[int, Batch, Addends, list[Squares]]]:
         """For each group, a batch without gradients, where in such a chunk those are, and their norms."""
-        calls, measures = [], self.context.measures
+        calls, measures = [], bool(self.context.chain.observers)
         for (group, _), run in self._runs(used, hyper, apart=measures).items():
             addends = Addends(chunk, [(piece.start, piece.stop) for piece in run])
             if addends.bounds:
@@ -299,20 +295,17 @@ class KernelBucketOptimizer(BucketOptimizer):
         self, group: int, ranges: list[tuple[int, int]], slots: list[int], grad: Tensor | None
     ) -> Batch:
         store = self.store
+        parts = [slice(start - store.start, stop - store.start) for start, stop in ranges]
 
         def cut(held: Tensor) -> list[Tensor]:
-            return [held[start - store.start : stop - store.start] for start, stop in ranges]
+            return [held[part] for part in parts]
 
         state, scales, compact = {}, {}, None
         for name in self._names[group]:
-            held = store.of_optimizer[name]
-            if isinstance(held, Coded):
-                columns: list[Any] = [held.column[a - store.start : b - store.start] for a, b in ranges]  # type: ignore[misc]
-                state[name] = [column.stored for column in columns]
-                if self.plan.state_format == "int8":
-                    scales[name] = [column.scales for column in columns]
-            else:
-                state[name] = cut(held)
+            columns = [store.of_optimizer[name][part] for part in parts]
+            state[name] = [column.stored for column in columns]
+            if own := [column.scales for column in columns if column.scales is not None]:
+                scales[name] = own
         if self.plan.state_format or self.plan.packed:
             places = zip(slots, ranges, strict=True)
             origins = [

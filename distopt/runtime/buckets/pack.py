@@ -3,30 +3,19 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from distopt._compat.tensors import add_each, copy_each, zero_each
-from distopt.plan import BLOCK, BucketPlan
+from distopt.plan import BucketPlan
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.params import ParamAdapter
-from distopt.runtime.core.tensors import as_real, to_device
+from distopt.runtime.core.tensors import as_real
 from distopt.transport import Prepared, Spans, Transport
 
 # From this many elements on, a message of its own costs less than a copy.
 LOOSE_NUMEL = 1 << 16
-
-
-def filled_blocks(plan: BucketPlan, slots: Bits, device: torch.device) -> Tensor:
-    """For each block of codes, how many of its elements lie in these slots."""
-    filled = np.zeros(plan.size // BLOCK, np.int16)
-    for _, start, stop in bits.pick(plan.slots, slots):
-        filled[start // BLOCK : stop // BLOCK] = BLOCK
-        if stop % BLOCK:
-            filled[stop // BLOCK] = stop % BLOCK
-    return to_device(filled, torch.int16, device)
 
 
 class Packer:

@@ -43,7 +43,7 @@ class Program:
     The buckets that all ranks have come first, so their parameters have the same numbers on every rank.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], clones: Sequence[OptimizerClone]) -> None:
+    def __init__(self, buckets: Sequence[Bucket], clones: Sequence[OptimizerClone], rank: int) -> None:
         self.buckets, self.clones = buckets, clones
         self._first_clones = list({id(clone.original): clone for clone in reversed(clones)}.values())
         self.optimized = [bucket for bucket in buckets if isinstance(bucket, OptimizedBucket)]
@@ -62,8 +62,13 @@ class Program:
         self.unshared = bits.of(spec.local for spec in self.specs)
         """Each rank has its own, which the others do not know of."""
         self.shared = self.everything & ~self.unshared
-        self.experts = bits.of(bool(spec.spread and not spec.spread.cut) for spec in self.specs)
-        """Each number stands for several tensors, of which backward may reach only some."""
+        self.namesakes = bits.of(bool(spec.spread and not spec.spread.cut) for spec in self.specs)
+        """Each number stands for several tensors of one name, of which backward may reach only some."""
+        spread = next((spec.spread for spec in bits.pick(self.specs, self.namesakes)), None)
+        self.sets = spread.count if spread else 0
+        """How many tensors each of those stands for."""
+        self._own_set = self.shared.bit_length() * (1 + (spread.parts[rank] if spread else 0))
+        self.widest = bits.first(self.shared.bit_length() * (1 + self.sets))
         self.averaged = [
             bucket for bucket in self.optimized if bucket.plan.spread and bucket.plan.spread.averaged
         ]
@@ -94,6 +99,14 @@ class Program:
             bucket.place(position, len(self.norm_rows), np.array(rows))
             self.norm_rows += rows
 
+    def widened(self, own: Bits) -> Bits:
+        """Shared parameters, for a union over the ranks. Each set of namesakes gets bits of its own."""
+        return own & self.shared | (own & self.namesakes) << self._own_set
+
+    def narrowed(self, union: Bits) -> Bits:
+        """Of such a union, those that any holder of this rank's values has."""
+        return bits.where(self.namesakes, union >> self._own_set, union & self.shared)
+
     def follow_optimizers(self) -> None:
         """Let the clones have what the user has done to the attributes of the originals."""
         for first in self._first_clones:
@@ -114,7 +127,7 @@ class Program:
         self.order.sort(key=lambda bucket: arrivals[bucket.position])
         for bucket in self.optimized:
             if bucket.dormant and live_buckets >> bucket.position & 1:
-                bucket.wake()
+                bucket.dormant = False
 
     def in_forward_order(self) -> list[OptimizedBucket]:
         buckets = (*reversed(self.order), *self.unshared_buckets)

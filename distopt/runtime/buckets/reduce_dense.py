@@ -1,6 +1,7 @@
 """The reduction of a bucket of dense gradients."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import repeat
 
 import numpy as np
@@ -8,18 +9,17 @@ import torch
 from torch import Tensor
 
 from distopt._compat.autograd import storage_holders
-from distopt.kernels.codecs import codec_for
 from distopt.plan import BucketPlan
 from distopt.runtime.buckets.norms import SquaredNorms
-from distopt.runtime.buckets.pack import Packer, filled_blocks
-from distopt.runtime.buckets.reducer import Reducer, ReduceScale
+from distopt.runtime.buckets.pack import Packer
+from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Unsummed, Use
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.params import ParamAdapter
-from distopt.runtime.core.profiling import phase, phased
+from distopt.runtime.core.profiling import phased
 from distopt.runtime.core.tensors import to_device, with_own_storage
-from distopt.transport import Chunk, Coding, Prepared, Spans, complete
+from distopt.transport import Prepared, Spans, Sums, complete
 
 # On a CPU, ATen adds a norm's squares one after another, in the tensor's own precision. So a long tensor is
 # measured in runs. An accelerator adds them in a tree.
@@ -37,14 +37,9 @@ class DenseReducer(Reducer):
         # Without a scatter, and with nothing to convert, the sum is made where it will stay.
         self._in_place = not plan.scatter and self.length == plan.size and self.wire == self.dtype
         self._fusable = plan.scatter and self.wire == self.dtype and self.dtype.itemsize >= 4
-        self._coding = None
-        if plan.coded_gradients:
-            codec = codec_for(context.device, self.wire, self.dtype)
-            self._coding, self._fusable = (
-                Coding(codec, filled_blocks(plan, self.all_slots, context.device)),
-                False,
-            )
         self._ranges = [(slot.start, slot.stop) for slot in plan.slots]
+        like = (context.device, self.wire, self.dtype)
+        self._wired = cache(partial(plan.gradients.around, spans=self._ranges, size=plan.size, like=like))
         self._buffers: list[Tensor] = []
         self._local_sum: Tensor | None = None
         self._replaced: Tensor | None = None
@@ -79,16 +74,15 @@ class DenseReducer(Reducer):
             if mean is not flat:
                 flat.copy_(mean)
         elif weight or scale.by_comm_hook:
-            takes_loose = scale.transport.takes_loose(self._coding_for(scale))
-            if takes_loose and not scale.by_comm_hook and recent == weight:
+            if self._sums(scale).takes_spans and not scale.by_comm_hook and recent == weight:
                 loose = self._packer.loose(grads, flat.dtype)
             self._packer.copy(flat, grads, loose)
             if recent != weight:
                 flat.mul_(recent / weight)
         return self._packer.spans(flat, loose, scale.transport)
 
-    def _coding_for(self, scale: ReduceScale) -> Coding | None:
-        return None if scale.exact or scale.solo else self._coding
+    def _sums(self, scale: ReduceScale) -> Sums:
+        return scale.transport if scale.exact or scale.solo else self._wired(scale.transport)
 
     def _own_buffer(self) -> Tensor:
         """Memory for `total` that does not hold `saved`."""
@@ -126,14 +120,35 @@ class DenseReducer(Reducer):
         context, plan = self.context, self.plan
         flat = torch.zeros(plan.size, dtype=self.wire, device=context.device)
         out, ones = flat[slice(*self.held)] if plan.scatter else None, [1.0] * self.holders.size
-        data, transport = Spans.of(flat), self.holders.transport
-        if self._coding is None:
-            complete(transport.summing(data, plan.cuts, ones, out, what))
-        else:
-            complete(transport.summing_codes(data, self._coding, plan.cuts, ones, out, what))
+        complete(self._wired(self.holders.transport).summing(Spans.of(flat), plan.cuts, ones, out, what))
 
     def reducing(
-        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, transient: bool, lane: int
+        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, use: Use, lane: int
+    ) -> Iterator[None]:
+        what = f"the gradients of {self.label} in step {scale.step}"
+        plain_sum = self._fusable and self.total is None and not scale.by_comm_hook
+        if use is Use.UNSUMMED and plain_sum and self._sums(scale).scatters:
+            return self._scattering(grads, unsent, scale, lane, what)
+        return self._summing(grads, unsent, scale, self.plan.consumed and use is not Use.WAITS, lane, what)
+
+    def _scattering(
+        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, lane: int, what: str
+    ) -> Iterator[None]:
+        self.total = flat = self.context.scratch.get("wire", self.wire, self.plan.size, lane)
+        data = self._pack(flat, grads, unsent, scale)
+        chunks = scale.transport.scatter(data, self.plan.cuts, scale.unscaling_factors, what)
+        self.total_weight, self.measured = scale.window_weight, []
+        self.unsummed = Unsummed(phased("reduce", chunks), self.measured)
+        yield  # A rank that sums in a pass of its own pauses here too, in `Direct.summing`.
+
+    def _summing(
+        self,
+        grads: Sequence[Tensor | None],
+        unsent: Bits,
+        scale: ReduceScale,
+        transient: bool,
+        lane: int,
+        what: str,
     ) -> Iterator[None]:
         plan, scratch = self.plan, self.context.scratch
         earlier = self.total if plan.consumed else None
@@ -154,17 +169,14 @@ class DenseReducer(Reducer):
             narrow = self.wire == torch.float16
             factors, divisor = (scale.factors, scale.loss_scale) if narrow else (scale.unscaling_factors, 1.0)
             # If this sum is the whole gradient, its pass takes the norm too.
-            wanted = ((scatters or (plan.spread and scale.solo)) and not transient) or self.context.measures
+            wanted = (
+                (scatters or (plan.spread and scale.solo)) and not transient
+            ) or self.context.chain.observers
             whole = earlier is None and divisor == 1 and (scatters or self.wire == self.dtype)
             measured = self._ranges if wanted and whole else ()
             cuts = (0, plan.size) if scale.solo and self.holders.size > 1 else plan.cuts
-            what = f"the gradients of {self.label} in step {scale.step}"
-            part, transport = out if scatters else None, scale.transport
-            if (coding := self._coding_for(scale)) is None:
-                self.measured = yield from transport.summing(data, cuts, factors, part, what, measured)
-            else:
-                self.measured = None
-                yield from transport.summing_codes(data, coding, cuts, factors, part, what)
+            part = out if scatters else None
+            self.measured = yield from self._sums(scale).summing(data, cuts, factors, part, what, measured)
         if not scatters and flat is not out:
             out.copy_(flat[slice(*self.held)] if plan.consumed else flat)
         if divisor != 1:
@@ -172,18 +184,6 @@ class DenseReducer(Reducer):
         if earlier is not None:
             torch.add(out, earlier, alpha=self.total_weight / scale.window_weight, out=target)
         self.total, self.total_weight = target, scale.window_weight
-
-    def scatter(
-        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, lane: int
-    ) -> Iterator[Chunk] | None:
-        if not (self._fusable and scale.transport.scatters and self.total is None and not scale.by_comm_hook):
-            return None
-        self.total = flat = self.context.scratch.get("wire", self.wire, self.plan.size, lane)
-        self.total_weight = scale.window_weight
-        with phase("reduce"):
-            data = self._pack(flat, grads, unsent, scale)
-        what = f"the gradients of {self.label} in step {scale.step}"
-        return phased("reduce", scale.transport.scatter(data, self.plan.cuts, scale.unscaling_factors, what))
 
     def _restore(self, slots: Bits) -> None:
         assert self.total is not None
@@ -233,8 +233,7 @@ class DenseReducer(Reducer):
         if self.total is None:
             return
         if self.measured is not None:  # A slot that no rank used is all zeros.
-            for slots, values in self.measured:
-                squares.add_known(positions[slots], values)
+            squares.add_known(positions, self.measured)
             return
         variant = (self.total.data_ptr(), used, positions.tobytes(), solo)
         squares.add_ranges(*self._runs.get(None, variant, self._cut_runs, positions, used, solo))

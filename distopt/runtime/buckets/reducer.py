@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,25 @@ from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.params import ParamAdapter
 from distopt.transport import Chunk, Squares, Transport
+
+
+class Use(Enum):
+    """What becomes of a sum."""
+
+    WAITS = auto()
+    """It waits for `step()`, in memory of its own."""
+    AT_ONCE = auto()
+    """It is used before its lane of scratch buffers is given to another bucket."""
+    UNSUMMED = auto()
+    """The same, by an update that can also take it `Unsummed`."""
+
+
+class Unsummed(NamedTuple):
+    """A gradient that is still the ranks' parts. The kernel adds them as it updates, in one pass."""
+
+    chunks: Iterator[Chunk]
+    squares: list[Squares]
+    """If a stage observes the gradient, that pass puts the squared norms of the sum here."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +58,7 @@ class ReduceScale:
     gain: int = 1
     """That of the bucket's `Spread`."""
     exact: bool = False
-    """Nothing is to be compressed."""
+    """The values travel as plain numbers, whatever the bucket's `Wire`."""
 
     @cached_property
     def local_weight(self) -> float:
@@ -73,7 +94,7 @@ class Reducer(ABC):
         self.plan, self.adapters, self.context, self.label = plan, adapters, context, label
         self.all_slots = bits.first(len(adapters))
         self.holders = holders = context.holders(plan.spread)
-        self.held = plan.held(holders.rank, holders.policy)
+        self.held = plan.held(holders.rank, holders.ownership)
         self.wire: torch.dtype = getattr(torch, plan.wire_dtype)
         self.dtype: torch.dtype = getattr(torch, plan.state_dtype if plan.consumed else plan.dtype)
         # The local sum is a weighted one, for which fp16 has not the range, nor bf16 the digits.
@@ -90,6 +111,8 @@ class Reducer(ABC):
         self.folded = False
         self.measured: list[Squares] | None = None
         """The squared norms of this rank's parts of the slots of `total`, if the sum has taken them."""
+        self.unsummed: Unsummed | None = None
+        """If there is one, `total` only marks that there is a gradient."""
 
     def commit(self) -> None:
         self.saved, self.saved_weight = self.total, self.total_weight
@@ -136,25 +159,15 @@ class Reducer(ABC):
 
     @abstractmethod
     def reducing(
-        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, transient: bool, lane: int
+        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, use: Use, lane: int
     ) -> Iterator[None]:
         """The `Steps` that add all ranks' gradients, and the `unsent` slots of their local sums, to `total`.
 
-        The first step reads `grads`. A `transient` result is used before its `lane` of scratch buffers is
-        given to another bucket, so it needs no memory of its own.
+        The first step reads `grads`.
         """
 
     def rehearse(self, what: str) -> None:  # noqa: B027
         """Send zeros the way that `reducing` will send gradients, if that is known beforehand."""
-
-    def scatter(
-        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, lane: int
-    ) -> Iterator[Chunk] | None:
-        """A transient reduction that leaves the adding to the caller. `total` only marks that it was made.
-
-        None, with nothing done, unless the window's whole gradient is the plain weighted sum of the chunks.
-        """
-        return None
 
     @abstractmethod
     def publish(self, used: Bits) -> list[Tensor | None]:

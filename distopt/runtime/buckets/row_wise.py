@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from distopt.functional.rules import RowWiseAdagradRule
+from distopt.kernels.coded import Column
 from distopt.kernels.interface import RowWiseOptions
 from distopt.kernels.rowwise import row_width, update_rows
+from distopt.kernels.touched import taken
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
 from distopt.runtime.buckets.sparse import held_rows
 from distopt.runtime.buckets.store import Store
@@ -43,12 +45,12 @@ class RowStore(Store):
     def _offsets(self) -> list[int]:
         return list(accumulate((extent.stop - extent.start for _, extent in self._rows), initial=0))
 
-    def _new_state(self, name: str) -> Tensor:
-        return torch.zeros(self._offsets[-1], dtype=self.dtype_of(name), device=self.device)
+    def _new_state(self, name: str) -> Column:
+        return Column(torch.zeros(self._offsets[-1], dtype=self.dtype_of(name), device=self.device))
 
-    def field(self, name: str, slot: int) -> Tensor:
+    def _column(self, name: str, slot: int) -> Column:
         if name in self.stage_dtypes:
-            return super().field(name, slot)
+            return super()._column(name, slot)
         return self.of_optimizer[name][self._offsets[slot] : self._offsets[slot + 1]]
 
     def geometry(self, name: str, slot: int) -> tuple[ParamAdapter, Extent]:
@@ -80,13 +82,6 @@ class RowWiseOptimizer(KernelBucketOptimizer):
                 own = store.part(grad, slot).view_as(weights)
                 update_rows(options, weights, masters, own, sums, step, scaling, listed=False)
                 continue
-            touched, their_masters, their_sums = (
-                weights[rows],
-                masters if masters is None else masters[rows],
-                sums[rows],
-            )
-            update_rows(options, touched, their_masters, grad, their_sums, step, scaling, listed=True)
-            weights[rows], sums[rows] = touched, their_sums
-            if masters is not None and their_masters is not None:
-                masters[rows] = their_masters
+            with taken(rows, weights, masters, sums) as (touched, their_masters, their_sums):
+                update_rows(options, touched, their_masters, grad, their_sums, step, scaling, listed=True)
         return ()

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from distopt.errors import DistoptError
 from distopt.kernels.interface import Batch, Compact, is_zero
-from distopt.plan import MASTER, BucketPlan
+from distopt.kernels.touched import taken
+from distopt.plan import BucketPlan
 from distopt.runtime.buckets.norms import SquaredNorms
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
-from distopt.runtime.buckets.reducer import Reducer, ReduceScale
+from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Use
 from distopt.runtime.buckets.store import Store
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.hyperparams import UpdateArgs
@@ -70,7 +71,7 @@ class RowReducer(Reducer):
         return listed.unique()
 
     def reducing(
-        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, transient: bool, lane: int
+        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, use: Use, lane: int
     ) -> Iterator[None]:
         own = self._own_rows(grads[0], bool(unsent), scale)
         rows, values, width = own.indices()[0], own.values(), own.shape[1]
@@ -156,23 +157,21 @@ class RowOptimizer(KernelBucketOptimizer):
         rows, values = held_rows(grad, store)
         if not len(rows):
             return ()
-        held = {"weights": store.weights, **store.of_optimizer}
-        if store.masters is not None:
-            held[MASTER] = store.masters
-        tables = {name: flat[: len(flat) // width * width].view(-1, width) for name, flat in held.items()}
-        taken = {name: table[rows].view(-1) for name, table in tables.items()}
-        batch = Batch(
-            params=[taken["weights"]],
-            grads=[values.to(store.dtype).view(-1)],
-            state={name: [taken[name]] for name in store.of_optimizer},
-            steps=[self.steps[0]],
-            masters=[taken[MASTER]] if MASTER in taken else None,
-            scratch_grads=True,
-            compact=Compact([0]) if self.plan.packed or self.plan.state_format else None,
-        )
-        self.kernel.update(options, batch, args.scaling(batch.grads[0]))
-        for name, table in tables.items():
-            table[rows] = taken[name].view(-1, width)
+        held = [store.weights, store.masters, *(column.stored for column in store.of_optimizer.values())]
+        tables = [
+            None if flat is None else flat[: len(flat) // width * width].view(-1, width) for flat in held
+        ]
+        with taken(rows, *tables) as (weights, masters, *state):
+            batch = Batch(
+                params=[weights.view(-1)],
+                grads=[values.to(store.dtype).view(-1)],
+                state={name: [one.view(-1)] for name, one in zip(store.of_optimizer, state, strict=True)},
+                steps=[self.steps[0]],
+                masters=None if masters is None else [masters.view(-1)],
+                scratch_grads=True,
+                compact=Compact([0]) if self.plan.packed or self.plan.state_format else None,
+            )
+            self.kernel.update(options, batch, args.scaling(batch.grads[0]))
         return ()
 
 

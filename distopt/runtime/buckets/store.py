@@ -1,59 +1,67 @@
 """Where a bucket's state lives: the optimizer's and the stages', as flat tensors beside the weights."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distopt.kernels.codecs import codec_for
-from distopt.kernels.coded import Coded, PackedColumn, StateColumn
+from distopt.kernels.coded import Column, PackedColumn, StateColumn
 from distopt.kernels.compact import pack, unpack
-from distopt.plan import EXACT, MASTER, SHOWN, BucketPlan
-from distopt.runtime.core.context import RankContext
+from distopt.plan import MASTER, BucketPlan
+from distopt.runtime.core.holders import Holders
 from distopt.runtime.core.params import ParamAdapter
-from distopt.runtime.core.tensors import as_real, pinned
+from distopt.runtime.core.tensors import as_real
 from distopt.runtime.shard import SHARD, Extent
 
 Entry = dict[str, Any]
 """The state of one parameter."""
-_COPIES = (MASTER, EXACT, SHOWN)
-"""These start as copies of the weights, and every update checks them against those."""
+
+
+class Weights:
+    """The weights that an update moves. These are the model's own, but a stage's bucket may have others."""
+
+    def __init__(self, of_model: Tensor) -> None:
+        self.of_model = self.moved = self.newest = of_model
+        """Outside an update, `newest` is the one of the other two that has the weights in full."""
+
+    def allocate(self) -> dict[str, Tensor]:
+        """Before the first update. Returns the element state that is kept here, as copies of the model's."""
+        return {}
+
+    def follow_model(self) -> None:
+        """Let `moved` have what the user has done to the model."""
+
+    def show(self) -> None:
+        """Outside an update: let the model have what has been done to `moved`."""
 
 
 class Store:
-    """Holds the state of the range `start:stop` of a bucket, each tensor whole and in its own dtype.
-
-    The stages declare the dtypes of theirs. Codes of 8 bits and packed masters are `Coded` tensors, which
-    anything but a kernel can take for fp32.
-    """
+    """Holds the state of the range `start:stop` of a bucket, each `Column` whole and in its own form."""
 
     def __init__(
         self,
         plan: BucketPlan,
         adapters: Sequence[ParamAdapter],
         flat: Tensor,
-        context: RankContext,
-        offloaded: bool = False,
+        holders: Holders,
+        weights: type[Weights],
     ) -> None:
         self.plan, self.adapters = plan, adapters
-        holders = context.holders(plan.spread)
-        self.start, self.stop = plan.held(holders.rank, holders.policy)
-        self.partial = plan.sharded and holders.rank not in holders.policy.mirrors
+        self.start, self.stop = plan.held(holders.rank, holders.ownership)
+        self.partial = plan.sharded and holders.rank not in holders.ownership.mirrors
         """Other ranks hold the rest."""
-        self.model_weights = self.weights = flat[self.start : self.stop]
-        """`weights` are those that an update moves. If `offloaded`, they are a copy on the host. If weights
-        travel as codes, they are the exact ones."""
-        self.codec = codec_for(flat.device, flat.dtype) if plan.coded_weights else None
-        if offloaded:
-            self.weights = pinned(len(self.weights), flat.dtype)
-        self.device = self.weights.device
+        self.model_weights = flat[self.start : self.stop]
+        self.keeper = weights(self.model_weights)
+        self.weights, self.device = self.keeper.moved, self.keeper.moved.device
         self.dtype: torch.dtype = getattr(torch, plan.state_dtype)
         """Of the gradient that an update takes."""
-        self.of_optimizer: dict[str, Tensor] = {}
-        self.of_stages: dict[str, Tensor] = {}
+        self.of_optimizer: dict[str, Column] = {}
+        self.of_stages: dict[str, Column] = {}
         self.stage_dtypes = {name: getattr(torch, dtype) for name, dtype, _ in plan.stage_state}
         self._starts = {name: start for name, _, start in plan.stage_state}
+        self._copies = {MASTER}
+        """These start as copies of the weights, and every update checks them against those."""
         self._unstarted: set[str] = set()
         """Stages' tensors that may have NaN where they are to start from the weights. Until the first
         update the user may still load other weights, and a NaN says so in a saved state too."""
@@ -63,7 +71,7 @@ class Store:
             self.allocate_for_stages()
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.of_stages[name]
+        return self.of_stages[name].stored
 
     def dtype_of(self, name: str) -> torch.dtype:
         """The dtype in which one of the stages' or the optimizer's tensors is loaded."""
@@ -72,32 +80,18 @@ class Store:
     @property
     def masters(self) -> Tensor | None:
         """As a kernel takes them: fp32, or the low bits of packed ones."""
-        masters = self.of_stages.get(MASTER)
-        return masters.column.stored if isinstance(masters, Coded) else masters
+        return self[MASTER] if MASTER in self.of_stages else None
 
     def precise_weights(self) -> Tensor:
         """If the masters are packed, this is a copy."""
-        if self.plan.packed and (low := self.masters) is not None:
-            return unpack(self.weights, low)
-        return self.of_stages.get(MASTER, self.weights)
+        if (masters := self.masters) is None:
+            return self.weights
+        return unpack(self.weights, masters) if self.plan.packed else masters
 
     def follow_model(self) -> None:
         """Outside an update: let `weights` and the masters have what the model has now."""
-        if self.codec is not None:
-            self.take_edits()
-        elif self.weights is not self.model_weights:
-            self.weights.copy_(self.model_weights)
+        self.keeper.follow_model()
         self.reseed_masters()
-
-    def take_edits(self) -> None:
-        """In each block that the user has changed, let the model's weights replace the exact ones."""
-        if self.codec is not None and self.of_stages:
-            self.codec.take_edits(self.model_weights, self.of_stages[SHOWN], self.weights)
-
-    def show_exact(self) -> None:
-        """Outside an update: let the model have the exact weights."""
-        if self.codec is not None and self.of_stages:
-            self.of_stages[SHOWN].copy_(self.model_weights.copy_(self.weights))
 
     def replace_weights(self, precise: Tensor) -> None:
         """Outside an update. `precise` is on the model's device."""
@@ -108,35 +102,35 @@ class Store:
 
     def allocate_for_stages(self) -> None:
         """A bucket that was frozen at `wrap` needs this before its first update."""
-        if len(self.of_stages) < len(self.stage_dtypes):
-            if self.codec is not None:
-                self.weights = torch.empty_like(self.weights)
-            beside = self.model_weights if self.codec is None else self.weights
-            for name, dtype in self.stage_dtypes.items():
-                if name == MASTER and self.plan.packed:
-                    self.of_stages[name] = Coded(PackedColumn(self._zeros(torch.int16), beside))
-                else:
-                    self.of_stages[name] = self.weights if name == EXACT else self._zeros(dtype)
-                    self._restart(name, self.of_stages[name], self.model_weights)
-                self._await_start(name)
-            self.revise()
+        if len(self.of_stages) == len(self.stage_dtypes):
+            return
+        kept = self.keeper.allocate()
+        self.weights, self._copies = self.keeper.moved, {MASTER, *kept}
+        for name, dtype in self.stage_dtypes.items():
+            if name == MASTER and self.plan.packed:
+                self.of_stages[name] = PackedColumn(self._zeros(torch.int16), self.keeper.newest)
+            else:
+                self.of_stages[name] = Column(kept[name] if name in kept else self._zeros(dtype))
+                self._restart(name, self[name], self.model_weights)
+            self._await_start(name)
+        self.revision += 1
 
     def _zeros(self, dtype: torch.dtype) -> Tensor:
         return torch.zeros(len(self.weights), dtype=dtype, device=self.device)
 
     def _restart(self, name: str, held: Tensor, weights: Tensor) -> None:
-        if name in _COPIES:
+        if name in self._copies:
             held.copy_(weights)
         else:
             held.fill_(torch.nan if (start := self._starts[name]) is None else start)
 
     def _await_start(self, name: str) -> None:
-        if name not in _COPIES and self._starts[name] is None:
+        if name not in self._copies and self._starts[name] is None:
             self._unstarted.add(name)
 
     def current(self, name: str) -> Tensor:
         """A stage's tensor, with the weights wherever it has not started yet."""
-        held = self.of_stages.get(name, self.model_weights)
+        held = self[name] if name in self.of_stages else self.model_weights
         if name not in self._unstarted:
             return held
         return torch.where(held.isnan(), self.model_weights.to(held.device), held)
@@ -144,7 +138,7 @@ class Store:
     def start_from_weights(self) -> None:
         """Every update calls this before it moves the weights."""
         for name in self._unstarted:
-            self.of_stages[name].copy_(self.current(name))
+            self[name].copy_(self.current(name))
         self._unstarted.clear()
 
     def allocate(self, name: str, slots: Iterable[int], start: float) -> None:
@@ -152,23 +146,16 @@ class Store:
         if name not in self.of_optimizer:
             self.of_optimizer[name] = self._new_state(name)
         for slot in slots:
-            part = self.field(name, slot)
-            if isinstance(part, Coded):  # Encoding a whole tensor would take many times its memory.
-                cast(StateColumn, part.column).fill(start)
-            else:
-                part.fill_(start)
-        self.revise()
+            self._column(name, slot).fill(start)
+        self.revision += 1
 
-    def _new_state(self, name: str) -> Tensor:
+    def _new_state(self, name: str) -> Column:
         if self.plan.state_format is None:
-            return self._zeros(self.dtype)
+            return Column(self._zeros(self.dtype))
         column = StateColumn.zeros(self.plan.state_format, name, len(self.weights), self.device)
         # There is no complex bf16, so a complex parameter can only show such state as fp32.
         shown_wide = column.stored.dtype == torch.bfloat16 and any(one.complex for one in self.adapters)
-        return Coded(column) if shown_wide or column.scales is not None else column.stored
-
-    def revise(self) -> None:
-        self.revision += 1
+        return column if shown_wide or column.scales is not None else Column(column.stored)
 
     def reseed_masters(self) -> None:
         """Follow the weights wherever something else has changed them. Kernels do this inline."""
@@ -184,16 +171,21 @@ class Store:
     def has(self, slot: int) -> bool:
         return not self.partial or bool(self.extent(slot).stop)
 
-    def part(self, held: Tensor, slot: int) -> Tensor:
-        """What a tensor over the held range has of one slot."""
+    def _range(self, slot: int) -> slice:
         extent = self.extent(slot)
         offset = self.plan.slots[slot].start - self.start if extent.stop else 0
-        part = slice(offset + extent.start, offset + extent.stop)
-        return Coded(held.column[part]) if isinstance(held, Coded) else held[part]
+        return slice(offset + extent.start, offset + extent.stop)
+
+    def part(self, held: Tensor, slot: int) -> Tensor:
+        """What a tensor over the held range has of one slot."""
+        return held[self._range(slot)]
+
+    def _column(self, name: str, slot: int) -> Column:
+        return (self.of_stages if name in self.of_stages else self.of_optimizer)[name][self._range(slot)]
 
     def field(self, name: str, slot: int) -> Tensor:
         """What this rank has of one tensor in a slot's state."""
-        return self.part((self.of_stages if name in self.of_stages else self.of_optimizer)[name], slot)
+        return self._column(name, slot).tensor()
 
     def geometry(self, name: str, slot: int) -> tuple[ParamAdapter, Extent]:
         """What that tensor is like as a whole, and which of its elements `field` has."""
@@ -221,11 +213,11 @@ class Store:
         if any(entry.keys() & self.stage_dtypes.keys() for entry in entries):
             self.allocate_for_stages()
         # Packed masters come last, since what they keep depends on the exact weights.
-        for name, held in sorted(self.of_stages.items(), key=lambda item: item[0] == MASTER):
+        for name in sorted(self.of_stages, key=lambda name: name == MASTER):
             self._await_start(name)
             for slot, entry in enumerate(entries):
                 if name in entry:
                     self.write(name, slot, entry)
                 else:
-                    self._restart(name, self.part(held, slot), self.part(self.model_weights, slot))
-        self.revise()
+                    self._restart(name, self.field(name, slot), self.part(self.model_weights, slot))
+        self.revision += 1

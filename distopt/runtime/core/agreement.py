@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 
 from distopt.errors import DistoptError, StrategyError
 from distopt.fields import format_ranks
-from distopt.runtime.core.context import Disagreement
+from distopt.runtime.core import bits
+from distopt.runtime.core.bits import Bits
+from distopt.runtime.core.context import Disagreement, RankContext
 from distopt.runtime.core.tensors import digest
 from distopt.transport import Control
 
@@ -24,10 +26,19 @@ def together(control: Control, work: Callable[[], Result]) -> Result:
         raise StrategyError(str(problem)) from None
     if problem is not None:
         raise problem
-    for message in filter(None, messages):
-        ranks = [rank for rank, other in zip(control.group.ranks, messages, strict=True) if other == message]
-        raise StrategyError(f"On {format_ranks(ranks)}: {message}")
+    if complaint := control.first_complaint(messages):
+        raise StrategyError(f"On {format_ranks(complaint[1])}: {complaint[0]}")
     return result
+
+
+def on_any_rank(context: RankContext, own: Bits, among: Bits, what: str) -> Bits:
+    """Collective. Those of `among`, which all ranks have, that are in any rank's `own`."""
+
+    def merge(rows: Sequence[bytes]) -> bytes:
+        return bits.to_bytes(bits.union(rows), among.bit_length())
+
+    row = bits.to_bytes(own & among, among.bit_length())
+    return bits.union([context.control.post_merged(row, merge, what)()])
 
 
 def require_same(control: Control, description: Mapping[str, Any], remedy: str) -> None:

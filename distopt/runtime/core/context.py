@@ -1,8 +1,9 @@
 """This rank's place among the others, its connections to them, and whether those still work."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -23,38 +24,57 @@ class Disagreement(StrategyError):
     """Raised on every rank at the same point, so they are still in step and the optimizer stays usable."""
 
 
+class Busy:
+    """A context around each call that a signal handler must not enter distopt from. It is true inside."""
+
+    _depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+
+    def __bool__(self) -> bool:
+        return self._depth > 0
+
+
 class RankContext:
-    """Made once by `wrap`, and read on every thread. Only `failure`, `closed` and `schedule` change."""
+    """Made once by `wrap`, and read on every thread. Only `failure`, `closed` and `busy` change."""
 
     def __init__(
         self, chain: Chain, control: Control, data: Group, choice: str, device: torch.device
     ) -> None:
-        self.chain, self.policy = chain, chain.policy
+        self.chain, policy = chain, chain.policy
         self.control, self.device = control, device
         self.rank, self.size = data.rank, data.size
-        self.accumulation, self.schedule = chain.accumulation(self.rank), chain.schedule(self.rank)
+        self.ownership, self.split, self.schedule = policy.ownership, policy.split, policy.schedule
+        self.accumulation, self.timing = policy.accumulations[self.rank], policy.schedule.timings[self.rank]
         self.transport, self.table_transport = self._connect(data, choice)
         """The second reduces a bucket that is one embedding table."""
         self.solo = connect("p2p", Group([data.ranks[data.rank]], 0, data.backend, data.timeout_s))
         """Reduces gradients that stay on this rank."""
         self._choice, self._among = choice, {tuple(range(self.size)): self.transport}
-        batches, first_group = self.policy.batches, self.rank < self.policy.owners
+        batches, first_group = self.split.batches, self.rank < self.ownership.owners
         leads = not batches or batches[self.rank] == self.rank
-        self.everyone = Holders(range(self.size), self.rank, self.policy, self.transport, first_group, leads)
+        self.everyone = Holders(
+            range(self.size), self.rank, self.ownership, self.transport, first_group, leads
+        )
         self._holders: dict[Spread | None, Holders] = {None: self.everyone}
         self.scratch = Scratch(device)
         self.failure: BaseException | None = None
         self.closed = self._replaced = False
+        self.busy = Busy()
         self.noise = Noise(control, device, lambda: self.worker.is_this_thread())
         self.worker: CommWorker = CommWorker(device, has_thread(device, data.backend), self.fail)
         self.waiting = self.worker.waiting
         """A context for whatever may block on another rank or on the worker."""
 
     def _connect(self, data: Group, choice: str) -> tuple[Transport, Transport]:
-        policy, near = self.policy, partial(connect, choice)
-        if policy.groups > 1:
+        ownership, near = self.ownership, partial(connect, choice)
+        if ownership.groups > 1:
             far = partial(connect, "p2p" if choice == "shared_memory" else choice)
-            grouped = Grouped(data, policy.owners, policy.relayed, near, far)
+            grouped = Grouped(data, ownership.owners, ownership.relayed, near, far)
             return grouped, grouped
         if choice == "shared_memory":
             self.control.use_pipes()
@@ -75,7 +95,7 @@ class RankContext:
             self._holders[spread] = Holders(
                 members,
                 members.index(self.rank),
-                self.policy.among(members),
+                self.ownership.among(members),
                 self.among(members),
                 counts,
                 counts,
@@ -87,12 +107,12 @@ class RankContext:
         """The rank under whose name this one saves a tensor of which there are several."""
         if spread is None:
             return self.rank
-        return (self.policy.batches or [0] * self.size if spread.cut else spread.parts)[self.rank]
+        return (self.split.batches or [0] * self.size if spread.cut else spread.parts)[self.rank]
 
     @cached_property
     def same_batch(self) -> Transport | None:
         """To the other ranks of this one's tensor-parallel group."""
-        batches = self.policy.batches
+        batches = self.split.batches
         return (
             self.among([rank for rank, own in enumerate(batches) if own == batches[self.rank]])
             if batches
@@ -102,15 +122,13 @@ class RankContext:
     @property
     def over_a_link(self) -> bool:
         """Whether the worker's thread stands still for a round trip between hosts when it awaits a reply."""
-        return self.worker.threaded and self.transport.overlaps and not self.policy.one_host
-
-    @property
-    def measures(self) -> bool:
-        """Whether the gradient's norms are taken as backward ends."""
-        return self.policy.monitored or self.schedule.measures
+        return self.worker.threaded and self.transport.overlaps and not self.chain.hardware.one_host
 
     def ranks(self, indices: Any) -> str:
         return self.chain.job.ranks(int(index) for index in indices)
+
+    def ranks_where(self, flags: Iterable[Any]) -> str:
+        return self.ranks(compress(count(), flags))
 
     def fail(self, error: BaseException) -> None:
         """Give up for good, and make the other ranks raise too rather than wait."""
@@ -127,7 +145,8 @@ class RankContext:
     def all_or_nothing(self) -> Iterator[None]:
         """For work that leaves the ranks out of step, or an update half done, if it is cut short."""
         try:
-            yield
+            with self.busy:
+                yield
         except Disagreement:
             raise
         except BaseException as error:

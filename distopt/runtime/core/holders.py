@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from distopt.plan import Policy
+from distopt.plan import Ownership
 from distopt.transport import Transport
 
 
@@ -14,8 +14,8 @@ class Holders:
     members: Sequence[int]
     """Their positions among all ranks."""
     rank: int
-    """This rank's position among them, by which the bucket's cuts and `policy` go."""
-    policy: Policy
+    """This rank's position among them, by which the bucket's cuts and `ownership` go."""
+    ownership: Ownership
     transport: Transport
     counts: bool
     """This rank's share of the reduced gradient counts in a norm, which has each element once."""
@@ -31,4 +31,4 @@ class Holders:
     @property
     def position(self) -> int:
         """Which range of the bucket this rank holds. The first group's ranks stand for all that hold it."""
-        return self.rank % self.policy.owners
+        return self.rank % self.ownership.owners

@@ -28,22 +28,22 @@ def copy_group(group: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _plain(name: str, value: Any, on_device: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.tolist() if value.device.type == "cpu" else on_device(name, value)
+    if isinstance(value, list | tuple):
+        return tuple(_plain(f"{name}[{index}]", item, on_device) for index, item in enumerate(value))
+    if isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool):
+        return float(value)
+    if isinstance(value, Number | str | torch.dtype | None):
+        return value
+    return type(value).__name__  # Its text may hold an address.
+
+
 def comparable(groups: Sequence[Mapping[str, Any]], on_device: Any) -> dict[str, Any]:
     """The options as plain values, by name. `on_device(name, tensor)` stands in for reading a device."""
-
-    def plain(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.tolist() if value.device.type == "cpu" else on_device(name, value)
-        if isinstance(value, list | tuple):
-            return tuple(plain(f"{name}[{index}]", item) for index, item in enumerate(value))
-        if isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool):
-            return float(value)
-        if isinstance(value, Number | str | torch.dtype | None):
-            return value
-        return type(value).__name__  # Its text may hold an address.
-
     return {
-        (name := f"{key} of parameter group {index}"): plain(name, group[key])
+        (name := f"{key} of parameter group {index}"): _plain(name, group[key], on_device)
         for index, group in enumerate(groups)
         for key in sorted(group, key=str)
         if key not in _NOT_OPTIONS
@@ -97,7 +97,7 @@ class UpdateArgs:
 
     hyper: Hyperparams
     step: int
-    """The number of the update, for error messages."""
+    """The number of the update, from 1."""
     coefficient: Tensor | None = None
     """Multiplies the gradient."""
     skip: Tensor | None = None
@@ -106,6 +106,8 @@ class UpdateArgs:
     """The keyword arguments of `step()`, for unknown optimizers."""
     factors: Sequence[tuple[Bits, Tensor]] = ()
     """In place of `coefficient`, where that differs between the parameters; inside a bucket, the slots."""
+    edits: tuple[Any, ...] = ()
+    """The stages' edits that no kernel can make in its pass. They come first."""
 
     @cached_property
     def on_host(self) -> "UpdateArgs":

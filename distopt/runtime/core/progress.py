@@ -26,17 +26,15 @@ class StepResult:
         self.weight, self.flushed, self._names, self._used_rows = weight, flushed, names, used_rows
         self.count_before, self.loss_scale = progress.update_count, progress.chain.loss_scale()
         self.wait_s, self.stop_requested = 0.0, False
-        self._figures = {
-            name: Readback(value) for name, value in (figures or {}).items() if value is not None
-        }
+        given = {name: value for name, value in (figures or {}).items() if value is not None}
+        self._figures, self._readback = list(given), Readback(*given.values())
 
-    def figure(self, name: str) -> float | None:
-        return self._figures[name].value() if name in self._figures else None
+    def figure(self, name: str) -> Any:
+        return self._readback.value(self._figures.index(name)) if name in self._figures else None
 
     def norms_by_name(self) -> dict[str, float] | None:
-        if "squares" not in self._figures:
+        if (squares := self.figure("squares")) is None:
             return None
-        squares = self._figures["squares"].value()
         return {self._names[row]: math.sqrt(squares[row]) for row in sorted(self._used_rows())}
 
     @property
@@ -46,13 +44,7 @@ class StepResult:
 
     @property
     def applied(self) -> bool:
-        return bool(self.weight) and self.offender is None
-
-    def note_wait(self, seconds: float) -> None:
-        self.wait_s = seconds
-
-    def note_stop(self, requested: bool) -> None:
-        self.stop_requested = requested
+        return bool(self.weight) and not self.figure("skipped")
 
 
 class Progress:
@@ -86,7 +78,7 @@ class Progress:
                 stage.learn(self.result)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"update_count": self.update_count, **self.chain.state_dict(), **self.chain.hints()}
+        return {"update_count": self.update_count, **self.chain.state_dict()}
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         self._count(int(values["update_count"]))

@@ -73,30 +73,29 @@ class Scratch:
 
 
 class Readback:
-    """A tensor on its way to the host. Reading it waits only for the work queued before the copy."""
+    """Tensors on their way to the host. Reading them waits once, for the work queued before the copies."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._event = None
-        self._copy = tensor.detach()
-        if tensor.device.type != "cpu":
-            self._copy = self._copy.to("cpu", non_blocking=True)
-            self._event = torch.accelerator.current_stream(tensor.device).record_event()
+    def __init__(self, *tensors: Tensor) -> None:
+        self._copies = [tensor.detach().to("cpu", non_blocking=True) for tensor in tensors]
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+        self._event = None if device is None else torch.accelerator.current_stream(device).record_event()
 
     def arrived(self) -> bool:
         if self._event is not None and self._event.query():
             self._event = None
         return self._event is None
 
-    def _on_host(self) -> Tensor:
+    def _on_host(self, index: int) -> Tensor:
         if self._event is not None:
             self._event.synchronize()
-        return self._copy
+            self._event = None
+        return self._copies[index]
 
-    def value(self) -> Any:
-        return self._on_host().tolist()
+    def value(self, index: int = 0) -> Any:
+        return self._on_host(index).tolist()
 
     def to_bytes(self) -> bytes:
-        return self._on_host().numpy().tobytes()
+        return self._on_host(0).numpy().tobytes()
 
 
 def pinned(numel: int, dtype: torch.dtype) -> Tensor:

@@ -34,7 +34,7 @@ class LocalGradients:
         self.kept = program.everything & ~self.consumed
         self._watched = self.kept & program.in_optimizer
         self._watch, self._leftovers = (EditWatch(self.params, self._watched) for _ in range(2))
-        self.ledger = Ledger([spec.name for spec in program.specs], policy.consumed_by, policy.split)
+        self.ledger = Ledger([spec.name for spec in program.specs], policy.consumed_by, bool(policy.split))
         self._placeholders: list[Any] = [_NO_PLACEHOLDER] * len(self.params)
         for index in bits.members(self.consumed):
             self._placeholders[index] = ConsumedGrad(self.params[index], self.ledger, index)
@@ -48,7 +48,7 @@ class LocalGradients:
         self.zeroed: Bits = 0
         """Cleared in place. For torch.optim that is a gradient of zero, rather than none."""
         self._foreign: Bits = 0
-        """Experts whose placeholder stands for other ranks' alone, so that all answer the same norms."""
+        """Namesakes whose placeholder stands for other ranks' alone, so that all answer the same norms."""
         self.weight = 0.0
         """The sample weight of the current micro-batch."""
         self.kept_scale = 1.0
@@ -78,7 +78,7 @@ class LocalGradients:
         """What came before does not count."""
         self.weight = 0.0
         self.max_norm: float | None = None
-        """A clip that was asked for, and is left to the update."""
+        """A clip that was asked for, and that has to wait for the window's whole gradient."""
         self.ran = self.unsent = self.by_hand = False
         """A backward has run; something here is not reduced yet; the user has set a `.grad`."""
         self._averaged = False
@@ -152,7 +152,7 @@ class LocalGradients:
                 self.give_back(index, grad)
         self.cover(used & self.consumed)
 
-    def note_other_experts(self, used_anywhere: Bits, used: Bits) -> None:
+    def note_namesakes(self, used_anywhere: Bits, used: Bits) -> None:
         self._foreign = (self._foreign & self.present | used_anywhere & ~self.present) & ~used
         self.present |= used_anywhere
 

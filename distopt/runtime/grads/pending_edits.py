@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,6 +23,10 @@ class Scale(NamedTuple):
 
     def apply(self, values: list[Tensor]) -> None:
         scale_each(values, self.factor)
+
+
+class Agreed(Scale):
+    """distopt's own factor, from a norm. It is the same on all ranks, so the host never has to read it."""
 
 
 class Clamp(NamedTuple):
@@ -48,6 +53,13 @@ def product(steps: Steps) -> Operand:
 def on_host(steps: Steps) -> Steps:
     """The same with numbers only. This waits for a device."""
     return tuple(type(step)(*map(float, step)) for step in steps)
+
+
+def make(steps: Steps, values: list[Tensor]) -> None:
+    """Edit these parts of reduced gradients in place. Some may be on the host."""
+    for device in {part.device for part in values}:
+        for step in on_host(steps) if device.type == "cpu" else steps:
+            step.apply([part for part in values if part.device == device])
 
 
 class PendingEdits:
@@ -77,6 +89,9 @@ class PendingEdits:
         return self._copied[2]
 
     def record(self, params: Iterable[int], edit: Edit) -> None:
+        if not self.steps:  # With thousands of parameters, a loop in Python would be felt.
+            self.steps = dict.fromkeys(params, (edit,))
+            return
         for index in params:
             steps = self.steps.get(index, ())
             if steps and isinstance(edit, Clamp) and isinstance(last := steps[-1], Clamp):
@@ -97,11 +112,15 @@ class PendingEdits:
     def groups(self, among: Bits) -> dict[Steps, Bits]:
         """The parameters that have the same steps, in the order of the first of each."""
         groups: dict[Steps, Bits] = defaultdict(int)
-        for index in sorted(self.steps):
-            groups[self.steps[index]] |= 1 << index
+        for _, run in groupby(sorted(self.steps), self._identities().__getitem__):
+            params = list(run)
+            groups[self.steps[params[0]]] |= sum(map((1).__lshift__, params))
         return {steps: params & among for steps, params in groups.items() if params & among}
+
+    def _identities(self) -> dict[int, int]:
+        return dict(zip(self.steps, map(id, self.steps.values()), strict=True))
 
     def clamps(self, params: Iterable[int] | None = None) -> bool:
         """Whether any is more than a factor."""
-        distinct = set(self.steps.values() if params is None else map(self.steps.get, params))
-        return any(isinstance(step, Clamp) for steps in distinct for step in steps or ())
+        chosen = self.steps.values() if params is None else filter(None, map(self.steps.get, params))
+        return Clamp in map(type, chain.from_iterable(chosen))

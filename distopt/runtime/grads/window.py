@@ -2,12 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from itertools import repeat
 from operator import is_not
 from typing import NamedTuple
 
+from torch import Tensor
+
 from distopt.errors import DistoptError
+from distopt.plan import INSTEAD, TOO_LATE
 from distopt.runtime.buckets.bucket import Bucket
 from distopt.runtime.buckets.program import Program
 from distopt.runtime.core import bits
@@ -17,7 +21,7 @@ from distopt.runtime.core.hyperparams import Hyperparams
 from distopt.runtime.core.progress import Progress
 from distopt.runtime.grads.edits import gradients_of
 from distopt.runtime.grads.local_grads import LocalGradients
-from distopt.runtime.grads.pending_edits import PendingEdits, on_host
+from distopt.runtime.grads.pending_edits import PendingEdits, make
 
 
 class WindowState(IntEnum):
@@ -57,16 +61,32 @@ class Contents(NamedTuple):
         )
 
 
+@dataclass
+class Findings:
+    """What has been found out about the reduced gradient. It is forgotten as soon as that is another."""
+
+    norms: dict[float, Tensor] = field(default_factory=dict)
+    """Of the parameters, as it lies in the buckets now, by order. For order 2 they are squared."""
+    weights: tuple[float, float] = (0.0, 0.0)
+    """The sample weights for which those hold: of all ranks, and of this one."""
+    read: bool = False
+    """The loop has been given one of them."""
+    observed: Tensor | None = None
+    """The squared norms as the reduction left them, if a stage observes."""
+    by_backward: bool = False
+    """That reduction was a backward's, so `observed` comes before all that the loop has done."""
+    unclipped: Tensor | None = None
+    """The squared norms that distopt first went by."""
+    coefficient: Tensor | None = None
+    """The product of the factors by which distopt has clipped."""
+
+
 class AccumulationWindow:
     """The micro-batches of one update; without `accumulate`, one. For the model's threads only."""
 
     def __init__(self, context: RankContext, program: Program, progress: Progress) -> None:
         self.context, self.program, self.progress = context, program, progress
-        self.gradients = LocalGradients(program, context.policy)
-        self.revision = 0
-        """Grows whenever the reduced total changes."""
-        self.changes = 0
-        """Also grows when that is edited, or may have been."""
+        self.gradients = LocalGradients(program, context.chain.policy)
         self.count = -1
         """The windows that have ended."""
         self.bad_batch = False
@@ -77,7 +97,7 @@ class AccumulationWindow:
         """Begin the next window."""
         self.state, self.contents = WindowState.COLLECTING, Contents()
         self.fixed: FixedUpdate | None = None
-        self.micro_batches, self.count, self.changes = 0, self.count + 1, self.changes + 1
+        self.micro_batches, self.count, self.findings = 0, self.count + 1, Findings()
         self.gradients.ledger.edits = PendingEdits()
         self._earlier_weight = 0.0
         self._earlier_max_norm: float | None = None
@@ -111,29 +131,27 @@ class AccumulationWindow:
         program = self.program
         return program.unshared | program.in_optimizer if self.progress.keeps_local else program.unshared
 
+    def divisor(self, bucket: Bucket, weight: float) -> float:
+        """The sample weight of a bucket's gradient, if all ranks' windows have that `weight`."""
+        return self.weight if self.unreduced & bucket.mask else weight
+
     @property
     def in_norm(self) -> Bits:
         """The parameters whose rows of the norms may not be zero. It is the same on all ranks."""
-        return (self.contents.used | self.program.experts) & self.program.in_optimizer
+        return (self.contents.used | self.program.namesakes) & self.program.in_optimizer
 
     @property
     def edits(self) -> PendingEdits:
         return self.gradients.ledger.edits
-
-    def forget_limits(self) -> None:
-        self._earlier_max_norm = None
-        self.gradients.forget_limit()
 
     def apply_edits(self, among: Bits = -1) -> None:
         """Make the pending edits in the buckets. All ranks do this together, while the worker is idle."""
         for steps, params in self.edits.groups(among).items():
             buckets = (bucket for bucket in self.program.optimized if bucket.mask & params)
             values = [part for bucket in buckets for part in bucket.reducer.editable(bucket.slots_of(params))]
-            for device in {part.device for part in values}:  # An offloaded gradient is on the host.
-                for step in on_host(steps) if device.type == "cpu" else steps:
-                    step.apply([part for part in values if part.device == device])
+            make(steps, values)
         self.edits.drop(among & self.program.everything)
-        self.changes += 1
+        self.findings.norms.clear()
 
     def kept_in_optimizer(self) -> Bits:
         """The optimizer's parameters that have a kept `.grad` now."""
@@ -145,8 +163,8 @@ class AccumulationWindow:
         self.state, self.fixed = WindowState.FIXED, FixedUpdate(hyper, weight)
 
     @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        self.state = WindowState.SUSPENDED
+    def suspended(self, call: str) -> Iterator[None]:
+        self.state, self._suspended_by = WindowState.SUSPENDED, call
         try:
             yield
         finally:
@@ -155,18 +173,16 @@ class AccumulationWindow:
     def require_own_weights(self, action: str, error: type[DistoptError] = DistoptError) -> None:
         if self.state is WindowState.SUSPENDED:
             raise error(
-                "The model holds the average of its weights, and not the weights that are being trained. "
-                f"Leave the `with optimizer.ema_weights():` block before {action}."
+                "The model holds other values than the weights that are being trained. "
+                f"Leave the `with {self._suspended_by}:` block before {action}."
             )
 
     def require_open_to_backward(self) -> None:
         self.require_own_weights("the next backward")
         if self.state is WindowState.FIXED:
-            schedule = self.context.schedule
             raise DistoptError(
-                f"A second backward before step() comes too late: {schedule.too_late}. To add up their "
-                "gradients, run all but the last under optimizer.no_sync(). For anything else, "
-                f"{schedule.instead}."
+                f"A second backward before step() comes too late: {TOO_LATE}. To add up their gradients, "
+                f"run all but the last under optimizer.no_sync(). For anything else, {INSTEAD}."
             )
 
     # From micro-batch to micro-batch.
@@ -204,8 +220,7 @@ class AccumulationWindow:
         self.gradients.discard()
 
     def note_reduced(self, contents: Contents) -> None:
-        self.contents = contents
-        self.revision, self.changes = self.revision + 1, self.changes + 1
+        self.contents, self.findings = contents, Findings()
 
     def note_batch(self, bad: bool) -> None:
         self.bad_batch |= bad
@@ -228,7 +243,7 @@ class AccumulationWindow:
         """Let the update use the kept gradients as they are now."""
         for bucket in self.program.optimized:
             if not bucket.plan.consumed:
-                self.changes += 1
+                self.findings.norms.clear()
                 grads = gradients_of(bucket.params)
                 bucket.reducer.adopt(grads)
                 self._set_used(bucket, bucket.params_of(bits.of(map(is_not, grads, repeat(None)))))

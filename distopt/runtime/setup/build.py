@@ -1,5 +1,6 @@
 """From a plan to a program. The choices between cases are made here, so that a step only replays them."""
 
+import pkgutil
 from collections.abc import Sequence
 
 import torch
@@ -7,9 +8,7 @@ from torch.optim import Optimizer
 
 from distopt.plan import BucketPlan, Plan
 from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
-from distopt.runtime.buckets.coded import CodedBucket
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.buckets.offload import OffloadedBucket
 from distopt.runtime.buckets.optimizer import BucketOptimizer
 from distopt.runtime.buckets.optimizer_clone import Habits, OptimizerClone
 from distopt.runtime.buckets.optimizer_generic import GenericBucketOptimizer
@@ -42,37 +41,36 @@ def build_program(
         if layout.optimizer is None:
             made[layout] = Bucket(layout, adapters, specs, context)
             continue
-        original, fused = inventory.optimizers[layout.optimizer], False
         flat_params = FlatParams(layout, adapters, specs, shared.get(layout))
-        offloaded = planner.offloads(specs[0])
+        named = planner.residence(specs[0]).bucket or layout.weights.bucket
+        cls: type[OptimizedBucket] = pkgutil.resolve_name(named) if named else OptimizedBucket
         store = (RowStore if layout.row_wise else Store)(
-            layout, adapters, flat_params.flat, context, offloaded
+            layout, adapters, flat_params.flat, context.holders(layout.spread), cls.weights
         )
+        original, fused = inventory.optimizers[layout.optimizer], False
         optimizer: BucketOptimizer
         if specs[0].states is None:
-            clone = _clone(original, planner.habits[layout.optimizer], clones, context.policy.in_parts)
+            clone = _clone(original, planner.habits[layout.optimizer], clones, context.chain.policy.in_parts)
             optimizer = GenericBucketOptimizer(store, specs, context, clone)
         else:
             kernel = planner.kernel(original, specs[0])
             # A rank that updates in step() expects its weights to stay as they are until then.
-            fused = layout in shared and kernel.fuses and not (context.policy.staggered or layout.row_wise)
-            kind = (
-                RowWiseOptimizer
-                if layout.row_wise
-                else RowOptimizer
-                if layout.sparse
-                else KernelBucketOptimizer
-            )
-            optimizer = kind(store, specs, context, kernel, shared[layout].others if fused else [])
-        cls = OffloadedBucket if offloaded else CodedBucket if layout.coded_weights else OptimizedBucket
+            fused = layout in shared and kernel.fuses and not (context.schedule.staggered or layout.row_wise)
+            optimizer = _known(layout)(store, specs, context, kernel, shared[layout].others if fused else [])
         made[layout] = bucket = cls(flat_params, optimizer, fused)
         new.append(bucket)
     if not context.worker.threaded:
         _rehearse(context, [made[layout] for layout in layouts])
     for clone in clones:
         owner = inventory.optimizers.index(clone.original)
-        clone.serve([group for group, other in enumerate(inventory.owners) if other == owner])
-    return Program([made[layout] for layout in plan._buckets], clones), new
+        clone.groups = [group for group, other in enumerate(inventory.owners) if other == owner]
+    return Program([made[layout] for layout in plan._buckets], clones, context.rank), new
+
+
+def _known(layout: BucketPlan) -> type[KernelBucketOptimizer]:
+    if layout.row_wise:
+        return RowWiseOptimizer
+    return RowOptimizer if layout.sparse else KernelBucketOptimizer
 
 
 def _replicate(context: RankContext, layouts: Sequence[BucketPlan]) -> dict[BucketPlan, SharedWeights]:
@@ -81,9 +79,11 @@ def _replicate(context: RankContext, layouts: Sequence[BucketPlan]) -> dict[Buck
     An owner writes once it has the bucket's gradient, or once all are in step(). By then no rank reads the
     old values, unless it mirrors the update.
     """
-    layouts = [one for one in layouts if one.sharded and one.size and not (one.sparse or one.coded_weights)]
+    layouts = [one for one in layouts if one.sharded and one.size and not (one.sparse or one.weights.bucket)]
+    if context.ownership.mirrors:
+        return {}
     found: dict[BucketPlan, SharedWeights] = {}
-    for spread in () if context.policy.mirrors else dict.fromkeys(layout.spread for layout in layouts):
+    for spread in dict.fromkeys(layout.spread for layout in layouts):
         own = [layout for layout in layouts if layout.spread == spread]
         buffers = [(layout.size, getattr(torch, layout.dtype)) for layout in own]
         found.update(zip(own, context.holders(spread).transport.replicate(buffers) or (), strict=False))

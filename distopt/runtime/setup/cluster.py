@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from distopt import kernels
-from distopt._compat.distributed import nccl_options
+from distopt._compat.distributed import nccl_options, timeout_of
 from distopt.errors import StrategyError
-from distopt.plan.layout import ITEM_BYTES
+from distopt.plan import ITEM_BYTES
 from distopt.strategy import Place
+from distopt.strategy.schema import LONGEST_WAIT_S
 from distopt.transport import Control, segments
 from distopt.transport.rendezvous import end_default_group_at_exit, start_default_group
 from distopt.transport.shared import segment_bytes
@@ -30,6 +31,7 @@ class Team:
     backend: str
     options: Any = None
     """The user's, if the back end is NCCL."""
+    timeout_s: float = LONGEST_WAIT_S
 
 
 def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
@@ -58,7 +60,8 @@ def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
     group = group or dist.group.WORLD
     assert group is not None
     ranks = dist.get_process_group_ranks(group)
-    return Team(ranks, dist.get_rank(group), dist.get_world_size(), backend, nccl_options(group, device))
+    options, timeout_s = nccl_options(group, device), min(timeout_of(group).total_seconds(), LONGEST_WAIT_S)
+    return Team(ranks, dist.get_rank(group), dist.get_world_size(), backend, options, timeout_s)
 
 
 @dataclass(frozen=True)

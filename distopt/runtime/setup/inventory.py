@@ -16,7 +16,7 @@ from distopt.errors import DistoptError, StrategyError
 from distopt.functional.rowwise_update import require_rows
 from distopt.functional.rules import Rule, rule_for
 from distopt.kernels.interface import is_zero
-from distopt.meta import Chain, Job
+from distopt.meta import Chain
 from distopt.meta.stage import ParamGroup
 from distopt.plan import ParamSpec, Spread
 from distopt.runtime.buckets.buffers import Buffers
@@ -27,9 +27,6 @@ from distopt.runtime.setup import model_facts
 from distopt.runtime.setup.layout import Layout, padding
 from distopt.runtime.setup.rnn_blocks import with_blocks
 from distopt.runtime.setup.wrapped import WRAPPED, replaced_by
-from distopt.strategy import schema
-
-_CLASSES = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}
 
 
 def unwrap(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
@@ -58,31 +55,6 @@ def own_state_format(optimizer: Optimizer) -> str | None:
     return getattr(optimizer, "state_format", None) if rule_for(optimizer) else None
 
 
-def build_optimizer(block: schema.Optimizer, module: nn.Module, job: Job) -> Optimizer:
-    """The optimizer of a strategy's block. Its groups are those listed, and then one for the rest."""
-    rest = {
-        name: p for name, p in named_parameters(module).items() if p.is_floating_point() or p.is_complex()
-    }
-    shapes = {name: tuple(param.shape) for name, param in rest.items()}
-    groups = []
-    for group in block.groups:
-        job.require_matches("optimizer.groups", group.match, shapes)
-        names = [name for name in rest if any(one.matches(name, len(shapes[name])) for one in group.match)]
-        if not names:
-            patterns = ", ".join(map(str, group.match))
-            raise job.refusal(
-                "optimizer.groups", f"earlier groups take all that {patterns} matches. Move this group up."
-            )
-        groups.append({"params": [rest.pop(name) for name in names], **group.options()})
-    if rest:
-        groups.append({"params": list(rest.values())})
-    if block.name not in _CLASSES:
-        from distopt.optim import RowWiseAdagrad  # That package is slow to import.
-
-        return RowWiseAdagrad(groups, **block.options())
-    return getattr(torch.optim, _CLASSES[block.name])(groups, **block.options())
-
-
 class Inventory:
     """`params` are those with gradients to handle: the optimizers', and the model's other trainable ones.
 
@@ -97,8 +69,8 @@ class Inventory:
         dry: bool,
         layout: Layout | None = None,
     ) -> None:
-        self.model, self.optimizers, self.layerwise = model, list(optimizers), chain.policy.layerwise
-        self._state_format, self.dry = chain.policy.state_format, dry
+        self.model, self.optimizers, self.layerwise = model, list(optimizers), bool(chain.recipes)
+        self.dry = dry
         """Only a plan is wanted, so the parameters need no values."""
         self.module, self.ddp = unwrap(model)
         self.layout, self._dtensors_at_wrap = layout or Layout(), self._dtensors()
@@ -328,7 +300,7 @@ class Inventory:
                     raise StrategyError(
                         f"{name} is float64, and `state` works in fp32. Leave that argument out."
                     )
-                facts["state_format"] = self._state_format or own_state_format(optimizer)
+                facts["state_format"] = own_state_format(optimizer)
                 layerwise = self.layerwise or rule.trust(values) is not None
                 facts["layerwise"] = layerwise and not facts["sparse"]
         return ParamSpec(
@@ -357,7 +329,7 @@ class Inventory:
             raise StrategyError(
                 f"{problem} a trust ratio does not take. Put it in a group with exclude=True."
             )
-        # Under the `lars` stage a table must be excluded, which takes its decay away.
+        # A stage that gives trust ratios insists that a table is excluded, which takes its decay away.
         if trust is None and not self.layerwise and not is_zero(options.weight_decay):
             raise StrategyError(
                 f"{problem} weight_decay would make dense. Put it in a group with weight_decay=0."

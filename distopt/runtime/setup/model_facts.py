@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from distopt._compat.dtensor import local_tensor
 from distopt.errors import StrategyError
-from distopt.plan.layout import ITEM_BYTES
+from distopt.plan import ITEM_BYTES
 
 
 def sparse_tables(module: nn.Module) -> set[int]:

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from distopt import kernels
+from distopt._compat.dispatch import traps_work
 from distopt.errors import DistoptError
 from distopt.functional.rules import rule_for
 from distopt.kernels.builders import needs_trial
@@ -15,8 +16,8 @@ from distopt.kernels.compact import Storage
 from distopt.kernels.interface import Kernel
 from distopt.meta import Chain
 from distopt.meta.stage import Hardware, Workload
-from distopt.plan import ParamSpec, Plan, Setting
-from distopt.plan.layout import storage
+from distopt.plan import ParamSpec, Plan, Residence, Setting, Split, Timing
+from distopt.plan.layout import residence, storage
 from distopt.runtime.buckets.optimizer_clone import Habits
 from distopt.runtime.core.worker import has_thread
 from distopt.runtime.setup import unknown_optimizers
@@ -24,7 +25,6 @@ from distopt.runtime.setup.cluster import Machine
 from distopt.runtime.setup.inventory import Inventory, own_kernel
 from distopt.runtime.setup.layout import Layout
 from distopt.runtime.setup.probe import Probe
-from distopt.runtime.setup.state_sizes import state_sizes
 from distopt.strategy import Resolution
 from distopt.transport import Control, choose
 
@@ -52,7 +52,8 @@ class Planner:
     @cached_property
     def _common_kernels(self) -> dict[str, list[str]]:
         """By dtype, what all ranks that compute this rank's elements have, since they must round alike."""
-        step = self.chain.policy.owners if self.chain.policy.sharded else 1
+        ownership = self.chain.policy.ownership
+        step = ownership.owners if ownership.sharded else 1
         first, *others = (machine.kernels for machine in self.machines[self.rank % step :: step])
         return {
             dtype: [name for name in names if all(name in other[dtype] for other in others)]
@@ -65,8 +66,8 @@ class Planner:
         for index, optimizer in enumerate(inventory.optimizers):
             if rule_for(optimizer) is None and not any(s.dtensor for _, s in inventory.members(index)):
                 unknown_optimizers.require_wrappable(optimizer, policy)
-                probes[index] = Probe(optimizer, inventory.members(index), policy)
-        matters = policy.size > 1 or policy.in_parts
+                probes[index] = Probe(optimizer, inventory.members(index), policy.columns)
+        matters = policy.ownership.size > 1 or policy.in_parts
         habits = {index: probe.habits if matters else Habits() for index, probe in probes.items()}
         return replace(self, probes=probes, habits=habits)
 
@@ -87,7 +88,7 @@ class Planner:
         wanted, usable = self.chain.job.settings[self.rank].kernel, {}
         for dtype, names in self.machines[self.rank].kernels.items():
             best: str = wanted
-            on_device = (s for s in inventory.specs if s.states is not None and not self.offloads(s))
+            on_device = (s for s in inventory.specs if s.states is not None and not self._on_host(s))
             storages = {self._storage(spec) for spec in on_device if spec.dtype == dtype}
             if wanted == "auto" and storages:
                 chosen = {
@@ -98,11 +99,14 @@ class Planner:
         pairs = zip(self.machines, control.exchange(usable, "all ranks to try their kernels"), strict=True)
         return replace(self, machines=[replace(machine, kernels=own) for machine, own in pairs])
 
-    def offloads(self, spec: ParamSpec) -> bool:
-        return self.rank in self.chain.policy.offloaded and spec.optimizer is not None and not spec.sparse
+    def residence(self, spec: ParamSpec) -> Residence:
+        return residence(spec, self.chain.policy, self.rank)
+
+    def _on_host(self, spec: ParamSpec) -> bool:
+        return spec.optimizer is not None and self.residence(spec).on_host
 
     def _storage(self, spec: ParamSpec) -> Storage:
-        return Storage(*storage(spec, self.chain.policy))
+        return Storage(*storage(spec, self.chain.policy.columns))
 
     def kernel(self, optimizer: Optimizer, spec: ParamSpec) -> Kernel:
         job, dtype = self.chain.job, spec.dtype
@@ -115,9 +119,9 @@ class Planner:
             raise job.refusal("kernel", message, [self.rank])
         name = own if name == "auto" else name
         if name == "auto":  # The native kernel has the same bits on every host.
-            name = "native" if self.offloads(spec) else self._common_kernels[dtype][0]
+            name = "native" if self._on_host(spec) else self._common_kernels[dtype][0]
         try:
-            device = torch.device("cpu") if self.offloads(spec) else self.device
+            device = torch.device("cpu") if self._on_host(spec) else self.device
             return kernels.select(name, device, getattr(torch, dtype), self._storage(spec))
         except DistoptError as error:
             raise job.refusal("kernel", str(error), [self.rank]) from None
@@ -133,12 +137,12 @@ class Planner:
             inventory.sharing.shapes,
         )
         chain.check(workload)
-        if chain.policy.size > 1:
+        if chain.policy.ownership.size > 1:
             inventory.require_untouched_by_forward()
         self._check_unknown(inventory)
         notes = [*inventory.notes, *self.notes]
         on_kernels = (spec for spec in workload.optimized if spec.states is not None and not spec.row_wise)
-        known = {(s.optimizer or 0, s.dtype, self.offloads(s), str(self._storage(s))): s for s in on_kernels}
+        known = {(s.optimizer or 0, s.dtype, self._on_host(s), str(self._storage(s))): s for s in on_kernels}
         if known:
             choices = (
                 f"{self.kernel(inventory.optimizers[key[0]], spec).name} for {spec.dtype}"
@@ -151,25 +155,23 @@ class Planner:
             )
         if self.comm_hook:
             notes.append("The comm hook reduces the gradients, so their traffic is the hook's own.")
+        behind_forward = chain.policy.schedule.timings[self.rank] is Timing.FORWARD
+        if behind_forward and not inventory.dry and not traps_work(self.device):
+            notes.append(
+                "This torch does not let distopt see each read of a weight, so step() waits for the update."
+            )
 
         size = job.settings[0].bucket_mb
         size = _AUTO_BUCKET_MB.get(self.device.type, _ACCELERATOR_BUCKET_MB) if size == "auto" else size
         ranks = [place.rank for place in job.resolution.places]
         heading = chain.lines(" + ".join(type(optimizer).__name__ for optimizer in inventory.optimizers))
 
-        def all_notes(plan: Plan) -> list[object]:
+        def all_notes(plan: Plan) -> list[str]:
             return [*(note for stage in chain.stages for note in stage.notes(plan, workload)), *notes]
 
         setting = Setting(size * 2**20, self.transport, self.backend)
         for index, habits in self.habits.items():
-            sizes = state_sizes(inventory.optimizers[index], inventory.members(index), chain.policy)
-            specs = [
-                replace(spec, unknown_bytes=sizes[spec.name]) if spec.name in sizes else spec
-                for spec in specs
-            ]
-            notes.append(
-                unknown_optimizers.note(inventory.optimizers[index], habits, chain.policy, bool(sizes))
-            )
+            notes.append(unknown_optimizers.note(inventory.optimizers[index], habits, chain.policy))
         return Plan(specs, chain.policy, setting, ranks, heading, all_notes)
 
     def _check_unknown(self, inventory: Inventory) -> None:
@@ -193,8 +195,9 @@ def make_planner(
     """It needs no process group. `no_sharing` is what keeps ranks of one host from sharing memory."""
     layout, wanted = layout or Layout(), resolution.settings[0].transport
     arithmetic = [machine.arithmetic for machine in machines]
-    chain = Chain(resolution, arithmetic, bool(layout.units), layout.batches)
-    owners = chain.policy.owners if chain.policy.owners > 1 else chain.policy.size
+    chain = Chain(resolution, arithmetic, Split(bool(layout.units), layout.batches))
+    ownership = chain.policy.ownership
+    owners = ownership.owners if ownership.owners > 1 else ownership.size
     if not all(machine.is_beside(machines[rank - rank % owners]) for rank, machine in enumerate(machines)):
         who = "the ranks" if owners == len(machines) else "the ranks of a group"
         no_sharing = f"{who} are on several hosts, or in several containers"

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.plan import ParamSpec, Policy
-from distopt.plan.layout import state_dtype
+from distopt.plan import ParamSpec
+from distopt.plan.storage import Columns
 from distopt.runtime.buckets.optimizer_clone import Habits, is_torchs
 from distopt.runtime.core.hyperparams import copy_group
 from distopt.runtime.setup.trial_optimizer import STEPS, Communicates, Dummy, TrialOptimizer
@@ -88,9 +88,9 @@ class Probe:
         self,
         optimizer: Optimizer,
         members: Sequence[tuple[Tensor, ParamSpec]],
-        policy: Policy,
+        columns: Columns,
     ) -> None:
-        self._optimizer, self._members, self._policy = optimizer, members, policy
+        self._optimizer, self._members, self._columns = optimizer, members, columns
         self._working: Sequence[Dummy] = ()
         """Those on which a copy has run."""
 
@@ -127,7 +127,7 @@ class Probe:
         for number, (param, spec) in enumerate(chosen):
             shape = spec.shape if real else tuple(min(side, _LONGEST_SIDE) for side in spec.shape)
             dtype = (
-                param.dtype if param.is_complex() else getattr(torch, state_dtype(spec.dtype, self._policy))
+                param.dtype if param.is_complex() else getattr(torch, self._columns.state_dtype(spec.dtype))
             )
             device = torch.device("cpu") if param.is_meta else param.device
             state = self._optimizer.state.get(param, {}) if real and not param.is_meta else {}

@@ -45,7 +45,7 @@ def require_wrappable(optimizer: Optimizer, policy: Policy) -> None:
         )
     elif "closure" in required:
         why = "its step() has to run the closure itself. Use another optimizer"
-    elif required and policy.fixed_in_backward:
+    elif required and policy.schedule.fixed_in_backward:
         why = f"its step() needs `{required[0]}`, which backward lacks. Use `overlap: {{into: forward}}`"
     else:
         return
@@ -56,27 +56,29 @@ def require_served(
     optimizer: Optimizer, habits: Habits, specs: Sequence[ParamSpec], policy: Policy, threaded: bool
 ) -> None:
     """`threaded` says that under `overlap`, the update has a thread of its own."""
-    whole = _WHOLE.replace("`sharded`", "`experts`, `sharded`") if policy.experts else _WHOLE
-    if policy.sharded and len(policy.mirrors) == policy.size:
+    whole = _WHOLE
+    if (spread := policy.split.by_stage) is not None:
+        whole = whole.replace("`sharded`", f"{spread.cause.value}, `sharded`")
+    if policy.ownership.sharded and len(policy.ownership.mirrors) == policy.ownership.size:
         whole += ", on ranks with one kind of processor, thread count and torch version"
     coupling = "its update of one tensor depends on the other tensors that it sees"
     clips = any(group.get("max_grad_norm") for group in optimizer.param_groups)
     if clips and policy.in_parts and (habits.coupled or habits.unchecked):
         why = "`max_grad_norm` is a norm of all gradients at once. Set it to None, and use `clip`"
-        why += ", with `overlap: {into: forward}`" if policy.fixed_in_backward else ""
-    elif habits.communicates and policy.in_parts and policy.size > 1:
+        why += ", with `overlap: {into: forward}`" if policy.schedule.fixed_in_backward else ""
+    elif habits.communicates and policy.in_parts and policy.ownership.size > 1:
         why = (
             f"it shares out its own work, over torch.distributed. Use its variant for one device. Or: {whole}"
         )
     elif habits.coupled and policy.in_parts:
         why = f"{coupling}, and this strategy would show it only some at a time. {whole}"
-    elif habits.in_groups and policy.sharded:
+    elif habits.in_groups and policy.ownership.sharded:
         why = f"its groups hold values from the tensors that it sees, which would differ by rank. {whole}"
-    elif habits.in_groups and policy.drifts and policy.size > 1:
+    elif habits.in_groups and policy.ownership.drifts and policy.ownership.size > 1:
         why = "its groups hold values from the gradients, which would differ by rank. Remove `local_sgd`"
-    elif habits.coupled and policy.size > 1 and len({spec.local for spec in specs}) > 1:
+    elif habits.coupled and policy.ownership.size > 1 and len({spec.local for spec in specs}) > 1:
         why = f"{coupling}, and some are each rank's own. Give those another optimizer, and pass a list"
-    elif habits.draws_unseen and policy.updates_by_bucket and threaded:
+    elif habits.draws_unseen and policy.schedule.by_bucket and threaded:
         sources = " and ".join(sorted(habits.draws))
         why = (
             f"it draws from the global generator of {sources}, in a way that would race with the model's "
@@ -101,7 +103,7 @@ def warning(optimizer: Optimizer, habits: Habits, policy: Policy) -> str | None:
     )
 
 
-def note(optimizer: Optimizer, habits: Habits, policy: Policy, sized: bool) -> str:
+def note(optimizer: Optimizer, habits: Habits, policy: Policy) -> str:
     assumptions = ["needs no closure"]
     if habits.unchecked:
         assumptions.insert(
@@ -113,8 +115,6 @@ def note(optimizer: Optimizer, habits: Habits, policy: Policy, sized: bool) -> s
     )
     if habits.unchecked:
         text += f"That could not be checked, because {habits.unchecked}. "
-    if habits.draws and (policy.in_parts or policy.drifts):
+    if habits.draws and (policy.in_parts or policy.ownership.drifts):
         text += "Its noise depends on the sharding and the bucket size. "
-    if sized:
-        return text + "The size of its state is an estimate, from a step on small tensors."
-    return text + "A trial step failed, so its state is not in the figures above."
+    return text + "Its own state is not in the figures above."

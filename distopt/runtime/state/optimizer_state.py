@@ -101,7 +101,7 @@ class OptimizerState:
                 "consolidate_state_dict(). Use distopt.save(), or save the state_dict() of every rank.",
                 stacklevel=2,
             )
-        if self._program.experts and self._context.policy.experts > 1:
+        if self._program.sets > 1:
             warnings.warn(
                 "Other ranks have other experts under the same names, and the consolidated state has only "
                 "those of the rank that gets it. Use distopt.save() to keep all.",
@@ -118,7 +118,7 @@ class OptimizerState:
         if entries is None:
             self.complete()
             portable = {
-                state.param: save.portable(state, self._context.policy.drifts) for state in self.params()
+                state.param: save.portable(state, self._context.ownership.drifts) for state in self.params()
             }
             groups[0] |= self._progress_for_group()
         counted = self.rounds_by_count
@@ -133,9 +133,7 @@ class OptimizerState:
 
     def _progress_for_group(self) -> Entry:
         """The progress again, if a run depends on it, since `get_state_dict` keeps only state and groups."""
-        inventory, hints = self._inventory, self._context.chain.hints()
-        # `dcp.load` insists on finding every key of the running optimizer, and on no others.
-        progress = {key: value for key, value in self.progress().items() if key not in hints}
+        inventory, progress = self._inventory, self.progress()
         if self._program.clones:
             # An unknown optimizer may add keys to its groups, and a fresh one has none of those to be filled.
             given = [{"params", "param_names", *optimizer.defaults} for optimizer in inventory.optimizers]
@@ -147,7 +145,7 @@ class OptimizerState:
                 }
                 for group, owner in zip(inventory.groups, inventory.owners, strict=True)
             )
-        needed = progress.keys() != {"update_count"} or self._context.policy.drifts
+        needed = progress.keys() != {"update_count"} or self._context.ownership.drifts
         return {PROGRESS: progress} if needed else {}
 
     # Loading.

@@ -1,10 +1,10 @@
 """The methods that an unknown optimizer's class adds, such as a schedule-free optimizer's `eval()`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,10 @@ from distopt._compat.autograd import version
 from distopt._compat.tensors import tree_leaves, tree_map
 from distopt.errors import DistoptError
 from distopt.runtime.backward.backward_pass import BackwardPass
-from distopt.runtime.backward.messages import Op
+from distopt.runtime.backward.coordinator import Coordinator
 from distopt.runtime.buckets.optimizer_clone import OptimizerClone
 from distopt.runtime.buckets.optimizer_generic import GenericBucketOptimizer
+from distopt.runtime.core.header import Call, Op
 from distopt.runtime.grads.placeholder import ConsumedGrad
 from distopt.runtime.grads.window import WindowState
 from distopt.runtime.setup.probe import Probe, same
@@ -38,6 +39,8 @@ class MethodCall:
     def __init__(
         self,
         backward: BackwardPass,
+        coordinator: Coordinator,
+        groups: Sequence[dict[str, Any]],
         original: Optimizer,
         probe: Probe,
         name: str,
@@ -45,9 +48,10 @@ class MethodCall:
     ) -> None:
         self._backward, self._probe, self._name, self._changed = backward, probe, name, changed
         self._window, self._context, self._program = backward.window, backward.context, backward.program
-        self._groups = backward.stepper.inventory.groups
+        self._coordinator, self._groups = coordinator, groups
         self._clones = [clone for clone in self._program.clones if clone.original is original]
-        self._members = [member for clone in self._clones for member in clone.members]
+        members = [member for clone in self._clones for member in clone.members]
+        self._members = cast(list[GenericBucketOptimizer], members)
         self._label = f"{type(original).__name__}.{name}()"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +95,7 @@ class MethodCall:
                 self._before_moving()
             else:
                 for member in self._members:
-                    member.store.take_edits()
+                    member.store.keeper.follow_model()
             results, moved = self._run(action)
             if moved and not effect.moves_weights:
                 self._begin()
@@ -111,14 +115,14 @@ class MethodCall:
         self._window.require_own_weights(self._label)
         if self._window.state is WindowState.FIXED:
             raise DistoptError(f"The update has begun during backward. Call step() before {self._label}.")
-        if self._context.policy.sharded:
-            self._backward.handshake(Op.METHOD)
+        if self._context.ownership.sharded:
+            self._coordinator.meet(Call(Op.METHOD))
 
     def _before_moving(self) -> None:
         self._begin()
         self._program.memory.take_in()
         for member in self._members:
-            member.store.take_edits()
+            member.store.keeper.follow_model()
             member.prepare()
 
     def _run(self, action: _Action) -> tuple[list[Any], bool]:
@@ -139,7 +143,7 @@ class MethodCall:
             for bucket in self._program.optimized:
                 if isinstance(bucket.optimizer, GenericBucketOptimizer) and bucket.optimizer in self._members:
                     bucket.optimizer.take_weights(moved=True)
-                    bucket.store.show_exact()
+                    bucket.store.keeper.show()
                     bucket.bump_version(bucket.all_slots)
                     bucket.gather_now(f"the weights of {bucket.label} after {self._label}")
             self._program.memory.hand_back()

@@ -2,12 +2,13 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from distopt._compat.tensors import tree_map_with_path
 from distopt.meta import STAGE_STATE
 from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.store import Entry
@@ -35,7 +36,7 @@ class ParamState:
         self.frame = (
             (self.adapter.origin, tuple(self.param.shape)) if self.spread and self.spread.cut else None
         )
-        self.expert = self.spread is not None and not self.spread.cut
+        self.namesake = self.spread is not None and not self.spread.cut
         self.rank_key = f"rank{self._context.control.group.ranks[self._context.namesake(self.spread)]}"
         """The key of a portable entry under which ranks keep state that others have other values of."""
 
@@ -80,7 +81,7 @@ class ParamState:
             return 0, 0  # It has a copy of what others own.
         _, first, last = self._bucket.plan.slots[self._slot]
         low, high = (
-            (first, last) if self._context.policy.drifts else self._bucket.plan.owned(self._holders.rank)
+            (first, last) if self._context.ownership.drifts else self._bucket.plan.owned(self._holders.rank)
         )
         return (max(low, first) - first) // self._width, (min(high, last) - first) // self._width
 
@@ -98,7 +99,7 @@ class ParamState:
         return (
             low < high
             if self.spec.numel
-            else self._holders.rank == min(self._holders.policy.mirrors, default=0)
+            else self._holders.rank == min(self._holders.ownership.mirrors, default=0)
         )
 
     def narrowed(self, entry: Entry, wide: torch.dtype | None) -> Entry:
@@ -106,21 +107,15 @@ class ParamState:
         if wide is None or wide.itemsize <= self.dtype().itemsize:
             return entry
 
-        def narrow(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(narrow, value))
-            if type(value) is dict:
-                return {
-                    key: item if key in ("step", *STAGE_STATE) else narrow(item)
-                    for key, item in value.items()
-                }
+        def narrow(path: Sequence[Any], value: Any) -> Any:
+            own = not {"step", *STAGE_STATE}.isdisjoint(getattr(part, "key", None) for part in path)
             # A scalar beside a larger parameter, such as NAdam's `mu_product`, has a dtype of its own.
             follows = (
                 isinstance(value, Tensor) and value.dtype == wide and (value.ndim or not self.param.ndim)
             )
-            return value.to(self.dtype()) if follows else value
+            return value.to(self.dtype()) if follows and not own else value
 
-        return dict(narrow(entry))
+        return tree_map_with_path(narrow, entry)
 
 
 def states_of(buckets: Iterable[OptimizedBucket]) -> Iterator[ParamState]:

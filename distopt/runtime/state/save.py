@@ -8,12 +8,13 @@ neither on the sharding nor on how far training has come.
 import copy
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distopt._compat.dtensor import is_dtensor
+from distopt._compat.tensors import tree_map
 from distopt.functional.rules import Rule
 from distopt.kernels.coded import plain
 from distopt.meta import STAGE_STATE
@@ -21,7 +22,7 @@ from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.tensors import with_own_storage
-from distopt.runtime.shard import PACKED, SHARD, Mark, Shard
+from distopt.runtime.shard import PACKED, Box, Mark, Shard
 from distopt.runtime.state.param_state import ParamState, states_of
 
 PROGRESS = "distopt"
@@ -78,7 +79,7 @@ def portable(state: ParamState, drifts: bool) -> Entry:
         entry[PACKED] = (Mark("state"), rest) if state.present or state.writes() else Mark("on another rank")
     elif flat or state.param.requires_grad:
         entry["step"] = rest["step"].to("cpu", copy=True)
-    return {state.rank_key: entry} if state.per_rank or state.expert or drifts else entry
+    return {state.rank_key: entry} if state.per_rank or state.namesake or drifts else entry
 
 
 def _described(state: ParamState, flat: Tensor) -> Tensor:
@@ -95,57 +96,47 @@ def _described(state: ParamState, flat: Tensor) -> Tensor:
 
 def consolidated(context: RankContext, bucket: OptimizedBucket, root: int) -> dict[Tensor, Entry]:
     """Collective. On `root`, the whole state of a bucket's parameters, in host memory."""
-    if (spread := bucket.plan.spread) and spread.cut:
-        return _assembled(context, bucket, root)
-    gathers = bucket.plan.sharded and root not in context.policy.mirrors
-    senders = (spread.holders(root) if spread else range(context.policy.owners)) if gathers else [root]
-    sends = context.rank in senders
-    states = list(states_of([bucket])) if sends or context.rank == root else []
-    own = (
-        [{key: _on_host(value) for key, value in state.entry().items()} for state in states] if sends else []
-    )
-    parts = context.control.collect(own, root, f"the state of {bucket.label}") if gathers else [own]
-    if context.rank != root:
-        return {}
-    parts = [parts[sender] for sender in senders] if gathers else parts
-    return {state.param: _join([part[slot] for part in parts], state) for slot, state in enumerate(states)}
-
-
-def _assembled(context: RankContext, bucket: OptimizedBucket, root: int) -> dict[Tensor, Entry]:
-    """The same for tensors that are cut between the ranks."""
-    states, own = list(states_of([bucket])), []
-    sends = not context.policy.drifts or context.policy.batches[context.rank] == context.policy.batches[root]
-    for slot, state in enumerate(states if sends else ()):
-        own += [
-            (slot, key, box) for key, flat in state.split()[0].items() for box in state.boxes(_on_host(flat))
-        ]
+    spread, states, rank = bucket.plan.spread, list(states_of([bucket])), context.rank
+    if spread and spread.cut:
+        sends = not context.ownership.drifts or context.split.batches[rank] == context.split.batches[root]
+    elif bucket.plan.sharded and root not in context.ownership.mirrors:
+        sends = not spread or rank in spread.holders(root)
+    else:
+        return {state.param: tree_map(_on_host, state.entry()) for state in states if rank == root}
+    own = list(map(_owned, states)) if sends else []
     parts = context.control.collect(own, root, f"the state of {bucket.label}")
-    if context.rank != root:
+    if rank != root:
         return {}
-    entries = []
-    for state in states:
-        flat, rest = state.split()
-        dtypes = {key: x.dtype.to_complex() if state.adapter.complex else x.dtype for key, x in flat.items()}
-        wholes = {
-            key: torch.empty(state.param.shape, dtype=dtype, device="cpu") for key, dtype in dtypes.items()
-        }
-        entries.append(wholes | {"step": _on_host(rest["step"])})
-    for slot, key, box in chain.from_iterable(parts):
-        entries[slot][key][box.slices].copy_(box.values)
-    return {state.param: entry for state, entry in zip(states, entries, strict=True)}
+    return {
+        state.param: _whole(state, [part[slot] for part in parts if part])
+        for slot, state in enumerate(states)
+    }
+
+
+class _Owned(NamedTuple):
+    """What a rank owns of one parameter's state, as a checkpoint has it too."""
+
+    boxes: dict[str, list[Box]]
+    uncut: Entry
+
+
+def _owned(state: ParamState) -> _Owned:
+    flat, rest = state.split()
+    boxes = {key: state.of(key).boxes(_on_host(tensor)) for key, tensor in flat.items()}
+    return _Owned(boxes, tree_map(_on_host, rest) if state.writes() else {})
+
+
+def _whole(state: ParamState, parts: Sequence[_Owned]) -> Entry:
+    flat, rest = state.split()
+    entry = next((part.uncut for part in parts if part.uncut), None) or tree_map(_on_host, rest)
+    for key, tensor in flat.items():
+        like = torch.empty(state.frame[1], device="meta") if state.frame else state.of(key).adapter.like
+        dtype = tensor.dtype.to_complex() if state.adapter.complex else tensor.dtype
+        entry[key] = torch.empty_like(like, dtype=dtype, device="cpu")
+        for box in chain.from_iterable(part.boxes.get(key, ()) for part in parts):
+            entry[key][box.slices].copy_(box.values)
+    return entry
 
 
 def _on_host(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-
-
-def _join(parts: Sequence[Entry], state: ParamState) -> Entry:
-    for part in parts:
-        if SHARD not in part:
-            return part
-    holders = [part for part in parts if part[SHARD].stop] or parts[:1]
-    entry = {key: value for key, value in holders[0].items() if key != SHARD}
-    # An unknown optimizer's own tensors are whole already.
-    for key in entry.keys() - {"step"} if state.known else entry.keys() & STAGE_STATE:
-        entry[key] = state.of(key).adapter.view(torch.cat([part[key] for part in holders]))
-    return entry

@@ -10,7 +10,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,12 +20,17 @@ from distopt.runtime.buckets import replicas
 from distopt.runtime.buckets.program import Program
 from distopt.runtime.buckets.samples import Sample, Sampler, as_integers
 from distopt.runtime.core.context import RankContext
+from distopt.runtime.core.header import Call, Section, Verdict
 
 # The checksums cover all dense, trained weights in this many updates.
 SWEEP = 8
 # Of frozen weights and sparse tables, which an update does not read, they take this many parts each time.
 _IDLE_PARTS, _IDLE_NUMEL = 4, 1 << 18
 _FIRST_PAUSE = 100
+
+
+class _Fields(NamedTuple):
+    report: bytes
 
 
 class Drift:
@@ -37,14 +42,17 @@ class Drift:
         copied = (item for item in replicated.items() if not item[0] or item[0].count < context.size)
         self._watches = [DriftWatch(context, program, *item) for item in copied]
         self._format = struct.Struct(f"<{2 * len(self._watches)}I")
-        self.report = bytes(self._format.size)
+        self._report = bytes(self._format.size)
+
+    def section(self, call: Call) -> Section:
+        return Section(_Fields(self._report), f"{self._format.size}s")
 
     def sample(self, equal: bool) -> None:
-        self.report = self._format.pack(*(part for watch in self._watches for part in watch.sample(equal)))
+        self._report = self._format.pack(*(part for watch in self._watches for part in watch.sample(equal)))
 
-    def parted(self, reports: Sequence[bytes]) -> list[Callable[[], str]]:
-        """Take all ranks' reports for an update. All ranks then call what this returns, for the warnings."""
-        columns = list(zip(*map(self._format.unpack, reports), strict=True))
+    def parted(self, verdict: Verdict) -> list[Callable[[], str]]:
+        """After an update. All ranks then call what this returns, for the warnings."""
+        columns = list(zip(*map(self._format.unpack, verdict[_Fields].report), strict=True))
         rows = zip(self._watches, columns[::2], columns[1::2], strict=True)
         return [
             partial(watch.explain, digests)

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distopt.plan import Spread
-from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
+from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.norms import SquaredNorms
 from distopt.runtime.core.profiling import phase
 from distopt.runtime.core.tensors import to_device, widest_float
 from distopt.runtime.grads.window import AccumulationWindow
+from distopt.runtime.step import pipeline
 
 
 class GradNorms:
@@ -24,20 +25,12 @@ class GradNorms:
 
     def __init__(self, window: AccumulationWindow) -> None:
         self.window, self.context, self.program = window, window.context, window.program
-        self._known: dict[float, Tensor] = {}
-        """By order. For order 2 they are squared."""
-        self._changes, self._weight, self._own_weight = -1, 0.0, 0.0
-        self._monitored: tuple[int, int, Tensor] | None = None
-        self.in_backward = False
-        """The `monitored` norms are from before the loop's edits."""
-        self._copied, copies = set(self.program.averaged), np.ones(len(self.program.norm_names))
-        for bucket in self._copied:
+        copies = np.ones(len(self.program.norm_names))
+        for bucket in self.program.averaged:
             copies[bucket.norm_positions] = self.context.size // cast(Spread, bucket.plan.spread).count
+        self._total: tuple[Any, Any] = (None, None)
         device = self.context.device
         self._copies = to_device(copies, widest_float(device), device) if copies.max() > 1 else None
-
-    def gradient(self, bucket: Bucket, weight: float) -> Tensor | None:
-        return bucket.reducer.result(self.window.weight if self.window.unreduced & bucket.mask else weight)
 
     def add_up(self, small: Tensor, what: str) -> None:
         with self.context.waiting():
@@ -49,50 +42,42 @@ class GradNorms:
             with self.context.waiting():
                 transport.sum(small, self.window.progress.during("the gradient norm"))
 
+    def total(self, squares: Tensor) -> Tensor:
+        """The global norm. It is asked for several times in a step."""
+        if self._total[0] is not squares:
+            self._total = squares, squares[: self.program.common_rows].sum().sqrt()
+        return self._total[1]
+
     def known(self, order: float) -> Tensor | None:
         """What `take` would give, if that needs no other rank."""
-        current = (self._changes, self._own_weight) == (self.window.changes, self.window.weight)
-        return self._known.get(order) if current else None
+        findings = self.window.findings
+        return findings.norms.get(order) if findings.weights[1] == self.window.weight else None
 
-    def take(self, order: float, weight: float, squares: SquaredNorms | None = None) -> Tensor:
-        """`squares` has this rank's parts, if the update has taken them from a gradient that is now gone."""
-        if (self._changes, self._weight) != (self.window.changes, weight):
-            self._known, self._changes, self._weight = {}, self.window.changes, weight
-        self._own_weight = self.window.weight
-        if order not in self._known:
+    def take(self, order: float, weight: float, sums: SquaredNorms | None = None) -> Tensor:
+        """`sums` has this rank's parts, if they were observed in a gradient that the update has used up."""
+        findings = self.window.findings
+        if findings.weights[0] != weight:
+            findings.norms.clear()
+        findings.weights = (weight, self.window.weight)
+        if order not in findings.norms:
             with phase("norm"):
-                self._known[order] = (
-                    self._squares(weight, squares) if order == 2 else self._of_other_order(order, weight)
+                findings.norms[order] = (
+                    self._squares(weight, sums) if order == 2 else self._of_other_order(order, weight)
                 )
-        return self._known[order]
+        return findings.norms[order]
 
-    def monitor(self, weight: float, squares: SquaredNorms | None, in_backward: bool) -> None:
-        """A reduction has ended."""
-        self._monitored = (self.window.count, self.window.revision, self.take(2, weight, squares))
-        self.in_backward = in_backward
-
-    def monitored(self) -> Tensor | None:
-        """The squares as the last reduction left them, if it is this update's."""
-        now = (self.window.count, self.window.revision)
-        return self._monitored[2] if self._monitored and self._monitored[:2] == now else None
-
-    def _counted(self, weight: float, copies: bool = False) -> Iterator[tuple[OptimizedBucket, int, bool]]:
-        """The buckets of which this rank measures a part, their used slots, and whether that is all.
-
-        With `copies`, also those whose gradient FSDP has left whole on several ranks.
-        """
-        used, unreduced = self.window.contents.used, self.window.unreduced
+    def _buckets(self, weight: float) -> Iterator[tuple[OptimizedBucket, float, int, bool]]:
+        """Each with its sample weight and its used slots, and whether this rank has reduced it alone."""
+        window = self.window
         for bucket in self.program.optimized:
-            solo = bool(unreduced & bucket.mask)
-            counts = bucket.counts_in_norm(solo) or (copies and bucket in self._copied)
-            if self.gradient(bucket, weight) is not None and counts:
-                yield bucket, bucket.slots_of(used), solo
+            used, solo = bucket.slots_of(window.contents.used), bool(window.unreduced & bucket.mask)
+            yield bucket, window.divisor(bucket, weight), used, solo
 
     def _squares(self, weight: float, sums: SquaredNorms | None) -> Tensor:
         if sums is None:
             sums = SquaredNorms(len(self.program.norm_names), self.context.device)
-            for bucket, used, solo in self._counted(weight, copies=True):
-                bucket.reducer.add_squares(sums, bucket.norm_positions, used, solo)
+            for bucket, divisor, used, solo in self._buckets(weight):
+                pipeline.observe(bucket, sums, divisor, used, solo)
         squares, common = sums.result(), self.program.common_rows
         if self._copies is not None:  # Each copy counts for a share, so that an inf in any of them shows.
             squares /= self._copies
@@ -111,7 +96,9 @@ class GradNorms:
         )
         power = order if order and math.isfinite(order) else 1.0
         rows, norms, wide = [], [], widest_float(self.context.device)
-        for bucket, used, solo in self._counted(weight):
+        for bucket, divisor, used, solo in self._buckets(weight):
+            if bucket.reducer.result(divisor) is None or not bucket.counts_in_norm(solo):
+                continue
             for slot, run in bucket.reducer.owned_parts(used, solo):
                 rows.append(bucket.norm_positions[slot])
                 norms.append(torch.linalg.vector_norm(run, order, dtype=wide).to(self.context.device))

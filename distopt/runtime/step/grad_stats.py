@@ -1,151 +1,170 @@
-"""What the stages make of a reduced gradient: its factor, and whether to skip it. All stays on the device."""
+"""The stages' verdict on a reduced gradient: its edits, and whether to skip it. All stays on the device."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distopt._compat.grad_ops import scale_of_calling_scaler
-from distopt.runtime.buckets.bucket import Bucket
+from distopt._compat.grad_ops import scale_of_stepping_scaler
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
+from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs
 from distopt.runtime.core.tensors import to_device, widest_float
-from distopt.runtime.grads.pending_edits import Clamp, Operand, Scale, product
+from distopt.runtime.grads.pending_edits import Clamp, Operand, Scale, Steps, product
 from distopt.runtime.step.grad_norms import GradNorms
 
-
-def clip_coefficient(norm: Tensor, max_norm: float) -> Tensor:
-    """As in `torch.nn.utils.clip_grad_norm_`."""
-    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+_EPSILON = 1e-6
 
 
 class GradStats:
-    """One update's gradient, with the loop's edits. Measuring it is collective. For the model's threads."""
+    """The `Gradient` of meta/stage.py, for one update. For the model's threads.
 
-    def __init__(self, norms: GradNorms, weight: float) -> None:
-        self._norms, self.weight = norms, weight
-        self.window, self.context = norms.window, norms.context
-        self.revision = self.window.revision
-        self._now: tuple[Tensor, Tensor] | None = None
-        """The squared norms and the global norm, as they are without `pending`."""
-        self._first: tuple[Tensor, Tensor] | None = None
-        """The same before any clipping."""
-        self._monitored: Tensor | None = None
-        self.pending: Tensor | None = None
-        """The clip coefficient that is left to the update."""
-        self._spent: Tensor | None = None
-        """The product of those that the gradient has already."""
-        self.offender: Tensor | None = None
-        """The position of the first non-finite gradient among the program's `norm_names`, or -1."""
+    `weight` is that of all ranks' windows. It is None as backward begins, when no norm can be taken.
+    """
 
-    def gradient(self, bucket: Bucket) -> Tensor | None:
-        return self._norms.gradient(bucket, self.weight)
+    def __init__(self, norms: GradNorms, weight: float | None) -> None:
+        self._norms, self._weight, self._window = norms, weight, norms.window
+        self._edits: Steps = ()
+        """The stages', which come after the loop's."""
+        self._squares: Tensor | None = None
+        """With the loop's edits, and without those."""
+        self._observed: Tensor | None = None
+        self._lists_norms = False
+        self._figures: dict[str, Tensor] = {}
 
     def _factors(self) -> list[tuple[Bits, Operand]]:
         """The loop's, for all parameters that the update moves."""
-        window = self.window
-        if not window.edits:
-            return []
+        window = self._window
         if window.edits.clamps():
             window.apply_edits()
+        if not window.edits:
+            return []
         rest = window.in_norm
         factors = [(params, product(steps)) for steps, params in window.edits.groups(rest).items()]
         for params, _ in factors:
             rest &= ~params
         return [*factors, (rest, 1.0)] if factors and rest else factors
 
-    def _squares(self) -> Tensor:
-        program, factors = self.window.program, self._factors()
-        squares = self._norms.take(2, self.weight)
+    def _clamps(self) -> bool:
+        return Clamp in map(type, self._edits)
+
+    def _take_squares(self) -> Tensor:
+        window, program = self._window, self._window.program
+        if self._clamps():  # No norm can be worked out past one.
+            for edit in self._edits:
+                window.edits.record(bits.members(program.in_optimizer), edit)
+            self._edits, self._squares = (), None
+        if self._squares is not None:
+            return self._squares
+        assert self._weight is not None, "A stage that takes a norm has to say that it needs_whole_gradient."
+        factors = self._factors()
+        squares = self._norms.take(2, self._weight)
         if len(factors) == 1:  # The handshake has seen to it that unshared parameters have none.
             squares = squares.clone()
             squares[: program.common_rows - 1].mul_(factors[0][1] ** 2)
-            return squares
-        for params, factor in factors:
-            rows = to_device(list(bits.pick(program.norm_rows, params)), torch.int64, squares.device)
-            squares = squares.index_put((rows,), squares[rows] * factor**2)
+        elif factors:
+            for params, factor in factors:
+                rows = to_device(list(bits.pick(program.norm_rows, params)), torch.int64, squares.device)
+                squares = squares.index_put((rows,), squares[rows] * factor**2)
+        if window.findings.unclipped is None:
+            window.findings.unclipped = squares
+        self._squares = squares
         return squares
 
-    def _with_norm(self, squares: Tensor) -> tuple[Tensor, Tensor]:
-        return squares, squares[: self.window.program.common_rows].sum().sqrt()
-
     def measure(self) -> Tensor:
-        if self._now is None:
-            self._now = self._with_norm(self._squares())
-            self._first = self._first or self._now
-        return self._now[1]
+        norm = self._norms.total(self._take_squares())
+        return norm * product(self._edits) if self._edits else norm
 
-    def monitor(self) -> None:
-        if (squares := self._norms.monitored()) is None:
-            squares = self._squares()
-        elif self._norms.in_backward and (scale := scale_of_calling_scaler()) is not None:
-            squares = squares / scale.to(squares).square()
-        self._monitored = squares
+    def _observe(self) -> Tensor:
+        if self._observed is None:
+            findings = self._window.findings
+            self._observed = self._take_squares() if findings.observed is None else findings.observed
+            if findings.by_backward and (scale := scale_of_stepping_scaler()) is not None:
+                self._observed = self._observed / scale.to(self._observed).square()
+        return self._observed
 
-    def clip(self, max_norm: float) -> None:
-        coefficient = clip_coefficient(self.measure(), max_norm)
-        self.pending = coefficient if self.pending is None else coefficient.minimum(self.pending)
+    def observed_norm(self) -> Tensor:
+        norm = self._norms.total(self._observe())
+        if not self._window.progress.keeps_local:
+            return norm
+        mean = norm.square().reshape(1) / self._window.context.size
+        self._norms.add_up(mean, "the gradient norm")
+        return mean[0].sqrt()
 
-    def spend(self, as_edit: bool) -> None:
-        """The gradient has got the pending coefficient, or gets it `as_edit`."""
-        if self.pending is not None:
-            if as_edit:
-                self._edit(Scale(self.window.edits.operand(self.pending, divides=False)))
-            self._spent, self.pending, self._now = self.coefficient, None, None
+    def report_each_norm(self) -> None:
+        self._lists_norms = True
+        if self._weight is not None:  # Before a later stage edits.
+            self._observe()
+
+    def report(self, name: str, value: Tensor) -> None:
+        self._figures[name] = value
 
     def clamp(self, max_value: float) -> None:
-        if self.window.fixed is None or not self.context.schedule.updates_in_backward:
-            self.spend(as_edit=True)
-            self._edit(Clamp(-max_value, max_value))
-            self.window.apply_edits()
-            self._now = None
+        self._edits += (Clamp(-max_value, max_value),)
 
-    def _edit(self, edit: Scale | Clamp) -> None:
-        self.window.edits.record(bits.members(self.window.program.in_optimizer), edit)
+    def clip(self, max_norm: float) -> None:
+        """If distopt has clipped this gradient before, the tighter of the two limits holds."""
+        norm, earlier = self.measure(), self._window.findings.coefficient
+        epsilon = _EPSILON if earlier is None else _EPSILON * earlier
+        self._edits += (Scale(self.coefficient(norm, max_norm, epsilon)),)
+
+    def coefficient(self, norm: Tensor, max_norm: float, epsilon: Operand = _EPSILON) -> Tensor:
+        """The factor of a clip, as in `torch.nn.utils.clip_grad_norm_`. It counts for the report."""
+        findings, own = self._window.findings, (max_norm / (norm + epsilon)).clamp(max=1.0)
+        findings.coefficient = own if findings.coefficient is None else findings.coefficient * own
+        return own
+
+    def skip_if(self, condition: Tensor) -> None:
+        earlier = self._figures.get("skipped")
+        self._figures["skipped"] = condition if earlier is None else earlier | condition
 
     def skip_if_nonfinite(self) -> None:
-        if self.offender is None:
-            self.measure()
-            assert self._now is not None
-            bad = (~self._now[0][: self.window.program.common_rows].isfinite()).float()
-            if self.window.progress.keeps_local:
-                self._norms.add_up(bad, "the check for non-finite gradients")
-            self.offender = torch.where(bad.any(), bad.clamp(max=1).argmax(), -1)
+        if "offender" in self._figures:
+            return
+        window, common = self._window, self._window.program.common_rows
+        squares = self._take_squares()
+        bad = (~squares[:common].isfinite()).float()
+        if window.progress.keeps_local:
+            self._norms.add_up(bad, "the check for non-finite gradients")
+            bad.clamp_(max=1)
+        if (first := window.findings.unclipped) is not None and first is not squares:
+            bad *= 1 + ~first[:common].isfinite()  # A clip spreads a NaN to all, so name where it began.
+        self.skip_if(found := bad.any())
+        self._figures["offender"] = torch.where(found, bad.argmax(), -1)
 
-    def scaling(self) -> tuple[Tensor | None, list[tuple[Bits, Tensor]]]:
-        """The `coefficient` and the `factors` of the update's arguments."""
-        device = self.context.device
+    # The result.
 
-        def whole(factor: Operand) -> Tensor:
-            if self.pending is not None:
-                return self.pending * factor
-            return (
-                torch.full((), factor, dtype=widest_float(device), device=device)
-                if isinstance(factor, float)
-                else factor
-            )
-
-        factors = [(params, whole(factor)) for params, factor in self._factors()]
+    def arguments(self, hyper: Hyperparams, options: Mapping[str, Any]) -> UpdateArgs | None:
+        """None if the host knows, without waiting, that the update is to be skipped."""
+        step, skip = self._window.progress.step, self._figures.get("skipped")
+        if skip is not None and skip.is_cpu and skip:
+            return None
+        skip = None if skip is None or skip.is_cpu else skip.float()
+        if self._clamps():
+            self._window.apply_edits()
+            return UpdateArgs(hyper, step, None, skip, options, edits=self._edits)
+        factors = [(params, self._whole(factor)) for params, factor in self._factors()]
         if len(factors) > 1:
-            return None, factors
-        return (factors[0][1] if factors else self.pending), []
+            return UpdateArgs(hyper, step, None, skip, options, factors)
+        coefficient = factors[0][1] if factors else product(self._edits) if self._edits else None
+        return UpdateArgs(hyper, step, coefficient, skip, options)  # type: ignore[arg-type]
 
-    # The report.
-
-    @property
-    def coefficient(self) -> Tensor | None:
-        if self._spent is None or self.pending is None:
-            return self._spent if self.pending is None else self.pending
-        return self._spent * self.pending
-
-    def include(self, earlier: "GradStats | None") -> None:
-        """Count an earlier clip that the gradient has got, unless more has been reduced since."""
-        if earlier is not None and earlier.revision == self.revision and earlier._spent is not None:
-            self._first, self._spent = earlier._first, earlier._spent
+    def _whole(self, factor: Operand) -> Tensor:
+        """The loop's factor, times the stages'."""
+        if self._edits:
+            factor = product(self._edits) * factor
+        device = self._window.context.device
+        if isinstance(factor, Tensor):
+            return factor
+        return torch.full((), factor, dtype=widest_float(device), device=device)
 
     def figures(self) -> dict[str, Tensor | None]:
         """For a `StepResult`. If distopt clips, the norms are those that it went by."""
-        coefficient, measured = self.coefficient, self._first
-        if self._monitored is not None and coefficient is None:
-            measured = self._with_norm(self._monitored)
-        squares, norm = measured or (None, None)
-        listed = None if self._monitored is None else squares
-        return {"norm": norm, "squares": listed, "coefficient": coefficient, "offender": self.offender}
+        findings = self._window.findings
+        squares = self._observe() if self._lists_norms else self._observed
+        if squares is None or findings.coefficient is not None:
+            squares = findings.unclipped
+        norm = None if squares is None else self._norms.total(squares)
+        listed = squares if self._lists_norms else None
+        return {**self._figures, "norm": norm, "squares": listed, "coefficient": findings.coefficient}

@@ -3,6 +3,7 @@
 from collections import deque
 
 from distopt._compat.autograd import version
+from distopt.plan import INSTEAD, TOO_LATE
 from distopt.runtime.buckets.samples import Sample, Sampler
 from distopt.runtime.core import bits
 from distopt.runtime.grads.window import AccumulationWindow
@@ -19,7 +20,7 @@ class LateEdits:
         self._window, self._inventory, program = window, inventory, window.program
         self._params = list(bits.pick(program.params, program.in_optimizer))
         self._names = [spec.name for spec in bits.pick(program.specs, program.in_optimizer)]
-        fixes = window.context.policy.may_fix_in_backward
+        fixes = window.context.schedule.fixed_in_backward
         self._sampler = Sampler(
             [bucket.flat_params for bucket in program.optimized if fixes], window.context.device
         )
@@ -50,24 +51,24 @@ class LateEdits:
 
     def complaint(self, other: str | None) -> str | None:
         """In `step()`. `other` is what the caller has found."""
-        window, gradients, schedule = self._window, self._window.gradients, self._window.context.schedule
+        window, gradients = self._window, self._window.gradients
         if window.fixed is None:
             return None
-        remedy, weight = f"To do that there, {schedule.instead}", self._edited_weight()
+        remedy, weight = f"To do that there, {INSTEAD}", self._edited_weight()
         if (changed := window.fixed.hyper.changed(self._inventory.groups)) is not None:
-            what, remedy = f"The {changed} was changed", f"Change it before backward, or {schedule.instead}"
+            what, remedy = f"The {changed} was changed", f"Change it before backward, or {INSTEAD}"
         elif weight is not None:
             what = f"A weight was edited ({weight})"
         elif gradients.by_hand:
-            what, remedy = "A `.grad` was set", f"Add the term to the loss, or {schedule.instead}"
+            what, remedy = "A `.grad` was set", f"Add the term to the loss, or {INSTEAD}"
             for index in bits.members(gradients.consumed):
                 gradients.take(index)
             gradients.cover()
         elif gradients.cleared & window.contents.contributed:
             what = "Gradients were cleared"
-            remedy = f"Leave out a batch with optimizer.backward(loss, weight=0), or {schedule.instead}"
+            remedy = f"Leave out a batch with optimizer.backward(loss, weight=0), or {INSTEAD}"
         elif other is not None:
             what = other
         else:
             return None
-        return f"{what} between backward and step(), but {schedule.too_late}. {remedy}."
+        return f"{what} between backward and step(), but {TOO_LATE}. {remedy}."

@@ -1,4 +1,4 @@
-"""From a reduced gradient to an update: the stages judge it, and the schedule runs it."""
+"""From a reduced gradient to an update: the stages give their verdict, and the buckets follow it."""
 
 import copy
 import warnings
@@ -7,27 +7,33 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from distopt._compat.grad_ops import follow_scalers
 from distopt._compat.tensors import scale_each
-from distopt.meta.schedules import Obstacle
-from distopt.runtime.buckets import replicas
-from distopt.runtime.buckets.buffers import Buffers
+from distopt.plan import Timing
 from distopt.runtime.core import bits
+from distopt.runtime.core.agreement import require_equal
+from distopt.runtime.core.header import Call, Section, Verdict
 from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs, copy_group
 from distopt.runtime.core.progress import StepResult
+from distopt.runtime.grads import agreement
 from distopt.runtime.grads.edits import gradients_of
-from distopt.runtime.grads.pending_edits import PendingEdits
+from distopt.runtime.grads.pending_edits import Agreed, PendingEdits
 from distopt.runtime.grads.window import AccumulationWindow, WindowState
 from distopt.runtime.setup.inventory import Inventory
+from distopt.runtime.step.buffer_sync import BufferSync
 from distopt.runtime.step.drift import Drift
 from distopt.runtime.step.grad_norms import GradNorms
 from distopt.runtime.step.grad_stats import GradStats
 from distopt.runtime.step.late_edits import LateEdits
-from distopt.runtime.step.loop_watch import LoopWatch
-from distopt.runtime.step.notices import Notices
 from distopt.runtime.step.pending_params import PendingParams
 from distopt.runtime.step.updates import Updates
+
+_SAME_SCHEDULER = (
+    "No weight has changed in this step. Give every rank's scheduler the same input: for "
+    "ReduceLROnPlateau, all-reduce the loss first."
+)
 
 
 class UsedUp(NamedTuple):
@@ -36,8 +42,10 @@ class UsedUp(NamedTuple):
     window: int
     squares: Tensor
     edits: PendingEdits
-    coefficient: Tensor | None
-    """Of `optimizer.clip_grad_norm_`."""
+
+
+class _Options(NamedTuple):
+    digest: int
 
 
 class Stepper:
@@ -46,123 +54,112 @@ class Stepper:
     The caller has seen to it that all ranks are in the same call, and that all gradients are reduced.
     """
 
-    def __init__(self, window: AccumulationWindow, inventory: Inventory, notices: Notices) -> None:
-        self.window, self.inventory, self.notices = window, inventory, notices
-        self.context, self.program, self.progress = window.context, window.program, window.progress
-        self.pending = PendingParams(
-            self.context.worker, inventory.module, self.program.params, inventory.ddp
-        )
-        # DDP syncs the buffers itself, in forward.
-        self.buffers = Buffers(
-            nn.Module() if inventory.ddp else inventory.module, inventory.sharing.syncs_buffer
-        )
-        self.norms, self.watch = GradNorms(window), LoopWatch(window, inventory, self.pending)
+    def __init__(self, window: AccumulationWindow, inventory: Inventory) -> None:
+        self._window, self._inventory = window, inventory
+        self._context, self._program, self._progress = window.context, window.program, window.progress
+        self.pending = PendingParams(self._context, inventory.module, self._program.params, inventory.ddp)
+        self.buffers, self.norms = BufferSync(window, inventory), GradNorms(window)
         self.late_edits = LateEdits(window, inventory)
-        self.drift = Drift(self.context, self.program, inventory.replicated())
+        self.drift = Drift(self._context, self._program, inventory.replicated())
         self._hyper: Hyperparams | None = None
-        self._clipped: GradStats | None = None
-        """Of the last `clip` since the last update."""
+        self._foreseen: GradStats | None = None
         self.used_up: UsedUp | None = None
-        self._buffer_source, self._late_buffers_agree = 0, True
+        if self._context.chain.observers:
+            follow_scalers()
 
     def wait(self) -> None:
         """Until the weights and the state are those of the last update."""
-        self.watch.disarm(in_step=False)
         self.pending.wait_for_all()
-        if self.window.state is not WindowState.FIXED:
-            self.program.write_back(self.inventory.groups)
+        if self._window.state is not WindowState.FIXED:
+            self._program.write_back(self._inventory.groups)
+
+    # The hyperparameters.
 
     def read_hyperparams(self) -> Hyperparams:
         """Those of the coming update. This is also the last look at the model before it."""
-        if self.window.fixed is not None:
-            return self.window.fixed.hyper
-        self.inventory.require_same_groups()
-        self.program.memory.take_in()
-        self.drift.sample(equal=not self.progress.apart)
+        if self._window.fixed is not None:
+            return self._window.fixed.hyper
+        self._inventory.require_same_groups()
+        self._program.memory.take_in()
+        self.drift.sample(equal=not self._progress.apart)
         self.buffers.refresh()
-        self.program.follow_optimizers()
-        self._hyper = Hyperparams(self.inventory.groups, self.inventory.rules, self._hyper)
+        self._program.follow_optimizers()
+        self._hyper = Hyperparams(self._inventory.groups, self._inventory.rules, self._hyper)
         return self._hyper
 
-    def clip(self, weight: float, max_norm: float) -> Tensor:
+    def section(self, call: Call) -> Section:
+        if call.hyper is None:
+            return Section(_Options(0), "Q")
+        return Section(_Options(call.hyper.digest), "Q", partial(self._judge, call.hyper))
+
+    def _judge(self, hyper: Hyperparams, verdict: Verdict) -> None:
+        context, clones, remedy = self._context, self._program.clones, _SAME_SCHEDULER
+        if verdict.only_norm or (verdict.in_backward and not context.schedule.fixed_in_backward):
+            return  # Some ranks have yet to read theirs.
+        if clones and (context.ownership.sharded or context.ownership.drifts):
+            remedy += (
+                f" If it is {type(clones[0].original).__name__} that writes this value, from the tensors "
+                "that it sees, use a strategy without `sharded`, `overlap` and `local_sgd`."
+            )
+        require_equal(context.control, verdict[_Options].digest, hyper.values, remedy)
+
+    # What the loop asks of the gradient.
+
+    def clip(self, verdict: Verdict) -> Tensor:
         """Returns the norm. A kept `.grad` is scaled now, and a consumed one by the update."""
-        window, stats, earlier = self.window, GradStats(self.norms, weight), self.pending_clip()
-        stats.include(self._clipped)
-        with self.context.all_or_nothing():
-            if weight:
+        window, program, stats = self._window, self._program, GradStats(self.norms, verdict.weight)
+        with self._context.all_or_nothing():
+            if verdict.weight:
                 window.adopt_kept()
-            stats.clip(max_norm)
-        assert stats.pending is not None
-        # As in torch, a second call sees what the first has left.
-        norm = stats.measure() if earlier is None else stats.measure() * earlier
-        if not self.program.consumed:
-            grads = gradients_of(bits.pick(self.program.params, self.program.in_optimizer if weight else 0))
-            scale_each([grad for grad in grads if grad is not None], stats.pending)
-            stats.spend(as_edit=False)
-        elif (limit := window.max_norm) is not None and limit < max_norm:
-            stats.clip(limit)
-        self._clipped = stats
+            norm = stats.measure()
+        window.gradients.forget_limit()
+        if verdict.weight and (max_norm := agreement.max_norm(verdict)) is not None:
+            factor = stats.coefficient(norm, max_norm)
+            kept = gradients_of(bits.pick(program.params, program.in_optimizer & ~program.consumed))
+            scale_each([grad for grad in kept if grad is not None], factor)
+            edit = Agreed(window.edits.operand(factor, divides=False))
+            window.edits.record(bits.members(program.consumed), edit)
         return self.as_result(norm)
 
     def as_result(self, norm: Tensor) -> Tensor:
-        wide = any(bucket.plan.dtype == "float64" for bucket in self.program.optimized)
+        wide = any(bucket.plan.dtype == "float64" for bucket in self._program.optimized)
         return norm.to(torch.float64 if wide else torch.float32, copy=True)
 
     def take_norms(self, order: float, weight: float) -> None:
         """Collective. They are then `known`, and the edits that are still pending are only factors."""
-        with self.context.all_or_nothing():
-            if self.window.edits.clamps():
-                self.window.apply_edits()
+        with self._context.all_or_nothing():
+            if self._window.edits.clamps():
+                self._window.apply_edits()
             self.norms.take(order, weight)
 
-    def pending_clip(self) -> Tensor | None:
-        """The factor by which `clip` has scaled the consumed gradients, as the user sees them."""
-        clipped = self._clipped
-        return clipped.pending if clipped and clipped.revision == self.window.revision else None
+    # The update.
 
-    def settle_clip(self) -> None:
-        """An edit follows, so the update could no longer work that factor out by itself."""
-        if self._clipped is not None and self.pending_clip() is not None:
-            self._clipped.spend(as_edit=True)
-            self.window.forget_limits()
+    def _ask_stages(self, stats: GradStats) -> None:
+        for stage in self._context.chain.stages:
+            stage.before_update(stats)
 
-    def choose_buffers(self, source: int, late_agree: bool) -> None:
-        """Say whose buffers the next sync takes, and whether all ranks have the same late ones."""
-        if self._late_buffers_agree and not late_agree:
-            names = ", ".join(self.buffers.named(late=True)) or "none"
-            warnings.warn(
-                f"The buffers that were registered after wrap() are not synced, because the ranks differ in "
-                f"their names or shapes (this rank has {names}). Register them alike, or before wrap() and "
-                "under `unshared`.",
-                stacklevel=2,
-            )
-        self._buffer_source, self._late_buffers_agree = source, late_agree
+    def foresee(self, hyper: Hyperparams) -> UpdateArgs | None:
+        """The verdict before there is a gradient, for a rank that updates during backward."""
+        self._ask_stages(stats := GradStats(self.norms, None))
+        self._foreseen = stats
+        return stats.arguments(hyper, {})
 
-    def update(
-        self,
-        hyper: Hyperparams,
-        weight: float,
-        max_norm: float | None,
-        flushed: bool,
-        options: Mapping[str, Any],
-    ) -> None:
-        """Close the window. Depending on the schedule, its update is over when this returns, or under way."""
-        window, program, stats = self.window, self.program, GradStats(self.norms, weight)
-        stats.include(self._clipped)
-        squares, coefficient, edits = self.norms.known(2), self.pending_clip(), copy.copy(window.edits)
-        self.used_up = None if squares is None else UsedUp(window.count, squares, edits, coefficient)
-        self._clipped = None
-        with self.context.all_or_nothing():
-            if weight:
-                window.adopt_kept()
-                if max_norm is not None:
-                    stats.clip(max_norm)
-                for stage in self.context.chain.stages:
-                    stage.before_update(stats)
-            if not self.progress.keeps_local:
-                self.sync_buffers()
-            if weight:
-                self._apply(stats, hyper, options)
+    def update(self, hyper: Hyperparams, verdict: Verdict, flushed: bool, options: Mapping[str, Any]) -> None:
+        """Close the window. Depending on the timing, its update is over when this returns, or under way."""
+        context, window, program, fixed = self._context, self._window, self._program, self._window.fixed
+        weight = verdict.weight if fixed is None else fixed.weight
+        complete = fixed is not None and context.schedule.gathers_in_backward
+        squares, figures = self.norms.known(2), None
+        self.used_up = None if squares is None else UsedUp(window.count, squares, copy.copy(window.edits))
+        self.buffers.hear(verdict)
+        with context.all_or_nothing():
+            stats = self._judged(verdict, weight) if weight else None
+            if not self._progress.keeps_local:
+                self.buffers.sync()
+            if stats is not None:
+                if not complete and (args := stats.arguments(hyper, copy_group(options))) is not None:
+                    Updates(window, weight, args).run(self.pending)
+                figures = stats.figures()
         if not weight and not window.gradients.ran and window.gradients.leftovers_were_edited():
             warnings.warn(
                 "No rank ran backward, so step() made no update, although a `.grad` was written in place. "
@@ -170,52 +167,28 @@ class Stepper:
                 stacklevel=2,
             )
         used_rows = partial(bits.pick, program.norm_rows, window.in_norm)
-        figures = stats.figures()
-        self.progress.record(
-            StepResult(
-                self.progress,
-                weight / self.context.policy.ranks_per_batch,
-                figures,
-                program.norm_names,
-                flushed,
-                used_rows,
-            )
+        weight /= context.split.ranks_per_batch
+        self._progress.record(
+            StepResult(self._progress, weight, figures, program.norm_names, flushed, used_rows)
         )
-        complete = window.fixed is not None and self.context.schedule.gathers_in_backward
         window.restart()
         # It would lie beside FSDP's next gradient. But on a CPU, fresh pages cost too much time.
-        for bucket in program.averaged if self.context.device.type != "cpu" else ():
-            bucket.release_gradient()
-        if self.context.schedule.ends_in_step or program.memory.owes():
+        if context.device.type != "cpu":
+            for bucket in program.averaged:
+                bucket.release_gradient()
+        if context.timing is not Timing.FORWARD or program.memory.owes():
             self.wait()
             if not complete:
                 program.memory.hand_back()
 
-    def _apply(self, stats: GradStats, hyper: Hyperparams, options: Mapping[str, Any]) -> None:
-        skip = None if stats.offender is None else (stats.offender >= 0).float()
-        if skip is not None and skip.is_cpu:
-            if skip:
-                return
-            skip = None
-        coefficient, factors = stats.scaling()
-        args = UpdateArgs(hyper, self.progress.step, coefficient, skip, copy_group(options), factors)
-        self.context.schedule.finish(
-            Updates(stats, args, self.pending), self.window.state is WindowState.FIXED
-        )
-
-    def tell_schedule(self, obstacle: Obstacle) -> None:
-        """After an update that the schedule has watched, and which has therefore ended."""
-        self.context.schedule.hear(obstacle)
-        for bucket in self.program.optimized if self.context.schedule.updates_in_backward else ():
-            bucket.release_gradient()
-
-    def sync_buffers(self) -> None:
-        if self.buffers:
-            buffers = self.buffers.named() | (
-                self.buffers.named(late=True) if self._late_buffers_agree else {}
-            )
-            what = self.progress.during("the buffers")
-            replicas.broadcast(
-                self.context, self.context.transport, list(buffers.values()), self._buffer_source, what
-            )
-        self.window.note_buffers_synced()
+    def _judged(self, verdict: Verdict, weight: float) -> GradStats:
+        window = self._window
+        if window.fixed is not None and self._foreseen is not None:
+            return self._foreseen
+        stats = GradStats(self.norms, weight)
+        window.adopt_kept()
+        # A limit from earlier in the window, unless `clip` has applied it to this very gradient.
+        if (max_norm := agreement.max_norm(verdict)) is not None and window.findings.coefficient is None:
+            stats.clip(max_norm)
+        self._ask_stages(stats)
+        return stats

@@ -15,11 +15,14 @@ from torch import Tensor
 from distopt._compat.tensors import norm_each
 from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.norms import SquaredNorms
+from distopt.runtime.buckets.optimizer import Updated
 from distopt.runtime.buckets.reduce_dense import DenseReducer
-from distopt.runtime.buckets.reducer import ReduceScale
+from distopt.runtime.buckets.reducer import ReduceScale, Unsummed, Use
+from distopt.runtime.buckets.store import Weights
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.hyperparams import UpdateArgs
 from distopt.runtime.core.tensors import pinned, to_device
+from distopt.transport import Steps
 
 
 def _download(target: Tensor, source: Tensor) -> Any:
@@ -45,10 +48,10 @@ class OffloadedReducer(DenseReducer):
         return super()._own_buffer()
 
     def reducing(
-        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, transient: bool, lane: int
+        self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, use: Use, lane: int
     ) -> Iterator[None]:
         earlier, weight, self.total = self.total, self.total_weight, None
-        yield from super().reducing(grads, unsent, scale, True, lane)
+        yield from super().reducing(grads, unsent, scale, Use.AT_ONCE, lane)
         assert self.total is not None
         if earlier is not None:  # To add on the host, backward would have to wait for the device.
             above = self.context.scratch.get("earlier", self.dtype, self.length)
@@ -94,8 +97,17 @@ class OffloadedReducer(DenseReducer):
         super()._restore(slots)
 
 
+class HostWeights(Weights):
+    def __init__(self, of_model: Tensor) -> None:
+        super().__init__(of_model)
+        self.moved = pinned(len(of_model), of_model.dtype)
+
+    def follow_model(self) -> None:
+        self.moved.copy_(self.of_model)
+
+
 class OffloadedBucket(OptimizedBucket):
-    dense_reducer = OffloadedReducer
+    dense_reducer, weights = OffloadedReducer, HostWeights
     reducer: OffloadedReducer
     _weights_arrival: Any = None
 
@@ -104,11 +116,12 @@ class OffloadedBucket(OptimizedBucket):
         if used or self.context.chain.bucket_followers:
             self._weights_arrival = _download(self.store.weights, self.store.model_weights)
 
-    def _updating(self, grad: Tensor | None, used: Bits, args: UpdateArgs) -> Iterator[None]:
+    def updating(self, grad: Tensor | Unsummed | None, used: Bits, args: UpdateArgs) -> Steps[list[Updated]]:
         with self.context.waiting():
             self.reducer.await_total()
             if self._weights_arrival is not None:
                 self._weights_arrival.synchronize()
-        yield from super()._updating(grad, used, args.on_host)
+        updated = yield from super().updating(grad, used, args.on_host)
         if used:
             self.store.model_weights.copy_(self.store.weights, non_blocking=True)
+        return updated

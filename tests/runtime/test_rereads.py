@@ -1,0 +1,93 @@
+"""Under `overlap: {into: backward}`, a weight that backward reads after its update is named in an error."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import distopt
+from tests import simulated
+from tests.accelerators import accelerator, device_group, is_simulated, on_accelerators
+from tests.ranks import on_ranks, rank, world
+from tests.runtime.oracle import FAST, OVERLAP, Net, Pair, build, loss_of
+
+TINY = OVERLAP | {"bucket_mb": 1e-6}
+ALIASES = {"detach": torch.Tensor.detach, "data": lambda weight: weight.data}
+
+
+class ReadsLate(Net):
+    """The first layer's gradient needs the head's weight, long after the head's own is complete."""
+
+    alias, recomputes = "detach", False
+
+    def embed(self, x):
+        return (self.first(x)[:, :21] @ ALIASES[self.alias](self.head.weight).T).sum(1, keepdim=True).tanh()
+
+    def forward(self, x):
+        return super().forward(
+            x + (checkpoint(self.embed, x, use_reentrant=False) if self.recomputes else self.embed(x))
+        )
+
+
+def reading_late(alias, recomputes):
+    model = build(ReadsLate)
+    model.alias, model.recomputes = alias, recomputes
+    return model
+
+
+def check_refusal(pair):
+    with pytest.raises(distopt.DistoptError, match=r"Backward read head\.weight again.*into: forward"):
+        loss_of(pair.model, 0, rank()).backward()
+    with pytest.raises(distopt.DistoptError, match="cannot be used or saved"):
+        pair.optimizer.step()
+    pair.optimizer.close()
+    loss_of(pair.module, 0).backward()  # The model is an ordinary one again.
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("recomputes", [False, True])
+@on_ranks(1, 2)
+def test_the_error_names_the_weight(alias, recomputes):
+    check_refusal(Pair(TINY, model=reading_late(alias, recomputes)))
+
+
+@on_accelerators(2)
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_it_does_on_a_device_too(recomputes):
+    with device_group() as group:
+        model = reading_late("detach", recomputes).to(accelerator())
+        check_refusal(Pair(TINY, model=model, process_group=group))
+        if is_simulated() and not recomputes:
+            simulated.device.take_problems()  # The read has raced with the update, which is why it raised.
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("into", ["auto", "forward"])
+def test_the_other_timings_serve_such_a_model(alias, recomputes, into):
+    Pair(FAST | TINY | {"overlap": {"into": into}}, model=reading_late(alias, recomputes)).train(4)
+
+
+class Checkpointed(Net):
+    reentrant = False
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        for layer in (self.second, self.head):
+            hidden = checkpoint(nn.Sequential(layer, nn.Tanh()), hidden, use_reentrant=self.reentrant)
+        return hidden + self.extra.bias[:3] + self.extra.weight.sum()
+
+
+@on_ranks(1, 2)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
+def test_ordinary_checkpoints_and_aliases_that_backward_does_not_use_are_no_cause(reentrant, ddp):
+    model = build(Checkpointed)
+    model.reentrant = reentrant
+    pair = Pair(TINY, model=model, ddp=ddp if world() > 1 else None)
+    kept, garbage = model.state_dict(), [model.state_dict()]
+    garbage.append(garbage)
+    del garbage
+    pair.train(3)
+    assert torch.equal(kept["head.weight"], model.head.weight)
