@@ -18,7 +18,7 @@ STAGES_PAGE = Path(__file__).with_name("stages.md")
 STAGES_MARKER = "<!-- This table comes from the stages' own checks: run docs/generate.py. -->\n"
 SCHEMA_FILE = Path(__file__).parents[1] / "configs" / "strategy.schema.json"
 
-_STAGES: dict[str, dict[str, Any]] = {
+COMBINED: dict[str, dict[str, Any]] = {
     "accumulate": {"accumulate": {"steps": 2}},
     "master weights": {"precision": {"master_weights": True}},
     "compact state": {"precision": {"state": "int8"}},
@@ -120,9 +120,9 @@ def combine(first: dict[str, Any], second: dict[str, Any]) -> str:
 
 
 def stages_page() -> str:
-    rows = [["", *_STAGES], ["---"] * (len(_STAGES) + 1)]
-    for name, stage in _STAGES.items():
-        rows.append([name, *("" if other is stage else combine(stage, other) for other in _STAGES.values())])
+    rows = [["", *COMBINED], ["---"] * (len(COMBINED) + 1)]
+    for name, stage in COMBINED.items():
+        rows.append([name, *("" if other is stage else combine(stage, other) for other in COMBINED.values())])
     head = STAGES_PAGE.read_text(encoding="utf-8").partition(STAGES_MARKER)[0]
     return head + STAGES_MARKER + "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

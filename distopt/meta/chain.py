@@ -61,7 +61,7 @@ class Chain:
         self.recipes = [stage.recipe for stage in self.stages if stage.recipe]
         self.transforms = [stage.transform for stage in self.stages if stage.transform]
         self.observers = [stage for stage in self.stages if stage.observes]
-        self.followers = [stage for stage in self.stages if stage.follows_update]
+        self.after_update = [stage.after_update for stage in self.stages if stage.after_update]
         self.bucket_followers = [
             stage.after_bucket_update for stage in self.stages if stage.after_bucket_update
         ]
@@ -131,7 +131,10 @@ class Chain:
         return self.keeps_local(update_count) or (self.policy.ownership.drifts and self._unlike)
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for stage in self.stages for key, value in stage.state_dict().items()}
+        state: dict[str, Any] = {}
+        for stage in self.stages:
+            state = dict(**state, **stage.state_dict())  # Raises if two stages have one key.
+        return state
 
     def lines(self, optimizer: str | None = None) -> list[str]:
         ranks_by_chain: dict[str, list[int]] = defaultdict(list)

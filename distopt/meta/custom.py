@@ -25,7 +25,7 @@ class Custom(Stage[dict[str, Any]]):
         self.block = next(block for block in self.blocks if block is not None)
         self.instance = CLASSES[key](**self.block)
         self.transform = getattr(self.instance, "transform", None)
-        self.follows_update = hasattr(self.instance, "after_update")
+        self.after_update = self._after_update if hasattr(self.instance, "after_update") else None
 
     def shape(self, policy: Policy) -> Policy:
         self.job.require_equal(self.name, dict(enumerate(self.blocks)), "Set it once, outside `ranks`.")
@@ -49,7 +49,7 @@ class Custom(Stage[dict[str, Any]]):
     def describe(self, index: int) -> str | None:
         return label(self.name, self.block)
 
-    def after_update(self, replica: Replica, outcome: Outcome) -> None:
-        if self.follows_update and outcome.applied:
+    def _after_update(self, replica: Replica, outcome: Outcome) -> None:
+        if outcome.applied:
             replica.synchronize()
             self.instance.after_update(replica.model, replica.update_count)

@@ -32,7 +32,6 @@ class LocalSGD(Stage[LocalSGDBlock]):
             "between two averagings each rank needs a whole state of its own. Turn one of the two off.",
         ),
     )
-    follows_update = True
 
     def shape(self, policy: Policy) -> Policy:
         if policy.split.fsdp:

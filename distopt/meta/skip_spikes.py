@@ -55,7 +55,7 @@ class SkipSpikes(Stage[SkipSpikesBlock]):
         gradient.skip_if(~norm.isfinite() | (norm > self._limit()))
 
     def learn(self, outcome: Outcome) -> None:
-        norm, limit = outcome.figure(_NORM), self._limit()
+        norm, limit = outcome.reported(_NORM), self._limit()
         assert norm is not None
         if math.isfinite(norm):
             # A skipped one joins too, so that a lasting change of level is accepted after a few updates.

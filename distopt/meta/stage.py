@@ -92,13 +92,14 @@ class Gradient(Protocol):
         """For a stage that `observes`: let `last_step` have the norm of each parameter. It takes no norm."""
 
     def report(self, name: str, value: Tensor) -> None:
-        """Send a number to the host, where `Outcome.figure` has it."""
+        """Send a number to the host, where `Outcome.reported` has it. No other stage may use the name."""
 
     def clamp(self, max_value: float) -> None:
         """Limit the magnitude of each element. This hides an inf from `skip_if_nonfinite`."""
 
     def clip(self, max_norm: float) -> None:
-        """Scale the gradient down to this global norm."""
+        """Scale the gradient down to this global norm, by torch's formula. After an earlier clip of distopt's,
+        the result is that of the tighter limit alone."""
 
     def skip_if(self, condition: Tensor) -> None:
         """Leave out the update if a bool is true. It must be the same on all ranks."""
@@ -141,7 +142,7 @@ class Outcome(Protocol):
     def offender(self) -> str | None:
         """The first parameter whose gradient `skip_if_nonfinite` has found."""
 
-    def figure(self, name: str) -> float | None:
+    def reported(self, name: str) -> float | None:
         """What a stage has given to `Gradient.report`."""
 
 
@@ -185,8 +186,6 @@ class Stage(Generic[BlockT]):
     """It wants each bucket's norms taken as the reduction leaves them, before the loop can edit them."""
     shards_gradients = False
     """It wants a rank to hold no more of the gradient than its own part."""
-    follows_update = False
-    """Has an `after_update`, for which the outcome must be known at once."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -254,7 +253,8 @@ class Stage(Generic[BlockT]):
     """Edits the reduced, clipped gradient of a whole tensor, given its name and weights."""
 
     after_bucket_update: Callable[[BucketState, Update], None] | None = None
-    """Follows every update of every bucket, also of one that had no gradient."""
+    """Follows every update of every bucket, also of one that had no gradient. It may write only the
+    stage's own `element_state`: the new weights may be with the other ranks already."""
 
     # Around an update.
 
@@ -265,7 +265,8 @@ class Stage(Generic[BlockT]):
     def learn(self, outcome: Outcome) -> None:
         """Called once per update with a gradient, at the latest before the next backward, step or save."""
 
-    def after_update(self, replica: Replica, outcome: Outcome) -> None: ...
+    after_update: Callable[[Replica, Outcome], None] | None = None
+    """Ends each `step()` that closes a window. For it, the host waits until the outcome is known."""
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, alike on all ranks, under keys that no other stage has. Give a sequence as a tuple,

@@ -226,8 +226,8 @@ class Engine:
                 return
             verdict, complaint = self._update(flush, options)
         result = self.progress.result
-        for stage in self.chain.followers:  # They may run the user's code, which may save.
-            stage.after_update(self, result)
+        for call in self.chain.after_update:  # They may run the user's code, which may save.
+            call(self, result)
         result.wait_s, result.stop_requested = self.context.waiting.take(), self.notices.hear(verdict)
         for explain in self._stepper.drift.parted(verdict):
             self._meet(Op.CHECK)
@@ -258,7 +258,7 @@ class Engine:
         if self.progress.result.weight:
             self._view.hold(None)
         # On an accelerator, to learn whether the update was applied would make the host wait.
-        if self.chain.followers or self.context.device.type == "cpu":
+        if self.chain.after_update or self.context.device.type == "cpu":
             self.progress.learn()
         return verdict, complaint
 

@@ -111,7 +111,7 @@ def _compressed(link: network.Link, rounds: int) -> Scenario:
 
 
 _ALL = {"floor": FLOOR, **PEERS}
-_DUEL = {"floor": FLOOR, ORACLE: DDP, **_ours("overlap")}
+_DUEL = {"floor": FLOOR, ORACLE: DDP, **_ours("fast")}
 _BUCKET_SIZES = {
     f"{size}mb": ADAMW_RULE.under(f"{size} MiB", _STRATEGIES["overlap"][1] | {"bucket_mb": size})
     for size in (2, 4, 8, 16, 32)
@@ -119,11 +119,14 @@ _BUCKET_SIZES = {
 
 SCENARIOS = {
     "one-host": Scenario(
-        gpt(64), {"floor": FLOOR, "limit": LIMIT} | PEERS | _ours("plain", "stage1", "overlap", "overlap-p2p")
+        gpt(64),
+        {"floor": FLOOR, "limit": LIMIT}
+        | PEERS
+        | _ours("fast", "plain", "stage1", "overlap", "fast-p2p", "overlap-p2p"),
     ),
     "two-hosts": Scenario(
         gpt(192),
-        {"floor": FLOOR} | contenders.PEERS_ON_A_LINK | _ours("overlap", "forward"),
+        {"floor": FLOOR} | contenders.PEERS_ON_A_LINK | _ours("fast", "overlap", "forward"),
         two_hosts=True,
         rounds=10,
     ),
@@ -143,14 +146,15 @@ SCENARIOS = {
     ),
     "memory": Scenario(
         gpt(64),
-        _ALL | _ours("plain", "stage1", "overlap", "overlap-p2p", "forward-p2p", "int8"),
+        _ALL | _ours("fast", "plain", "stage1", "overlap", "overlap-p2p", "forward-p2p", "int8"),
         measure="memory",
         rounds=3,
         steps=5,
     ),
     "clip": Scenario(
         gpt(64),
-        {"floor": FLOOR, ORACLE: contenders.DDP_CLIP} | _ours("stage2", "stage2-forward", rule=CLIP_RULE),
+        {"floor": FLOOR, "limit": LIMIT, ORACLE: contenders.DDP_CLIP, "fast": contenders.FAST_CLIP}
+        | _ours("stage2", "stage2-forward", rule=CLIP_RULE),
         CLIP_RULE,
         untimed_oracle=contenders.DDP_EXACT_CLIP,
     ),
@@ -172,13 +176,14 @@ SCENARIOS = {
     ),
     "tiny-tensors": Scenario(
         workloads.TINY_TENSORS,
-        {"floor": FLOOR, ORACLE: DDP, "ddp-copying": contenders.DDP_COPYING} | _ours("plain", "overlap"),
+        {"floor": FLOOR, ORACLE: DDP, "ddp-copying": contenders.DDP_COPYING}
+        | _ours("fast", "plain", "overlap"),
         rounds=40,
     ),
     "host-cost": Scenario(
         workloads.NARROW_GPT,
         {"floor": FLOOR, ORACLE: contenders.DDP_TINY_BUCKETS}
-        | _ours("plain", "overlap", "clip-forward", rule=TINY_BUCKETS_RULE)
+        | _ours("fast", "plain", "overlap", "clip-forward", rule=TINY_BUCKETS_RULE)
         | _ours("plain-p2p", "overlap-p2p", "clip-forward-p2p", rule=TINY_BUCKETS_RULE),
         TINY_BUCKETS_RULE,
         rounds=30,

@@ -61,7 +61,7 @@ def launches_of_a_step(strategy, optimizer="adamw", dtype=torch.float32, sizes=G
 @pytest.mark.parametrize(("stages", "budget"), [(CLIP, 150), ({"lars": True}, 1300)], ids=["clip", "lamb"])
 def test_a_step_of_gpt_2_takes_few_launches(stages, budget):
     launches = launches_of_a_step(STAGE_2 | stages).by_operator
-    assert launches["_fused_adamw_"] and launches.total() <= budget, launches
+    assert bool(launches["_fused_adamw_"]) == (stages is CLIP) and launches.total() <= budget, launches
 
 
 @pytest.mark.mostly_slow

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from distopt import Strategy, StrategyError
-from docs.generate import PAGE, STAGES_PAGE, page, stages_page
+from distopt.meta.chain import STAGES
+from docs.generate import COMBINED, PAGE, STAGES_PAGE, page, stages_page
 from tests.docs.examples import runs
 from tests.strategy.helpers import resolved
 
@@ -15,6 +18,12 @@ def test_the_reference_is_current():
 
 def test_the_table_of_combinations_is_current():
     assert stages_page() == STAGES_PAGE.read_text(encoding="utf-8"), "Run python docs/generate.py."
+
+
+def test_that_table_and_the_list_of_stages_leave_none_out():
+    keys = {stage.key for stage in STAGES}
+    assert {key for strategy in COMBINED.values() for key in strategy} == keys
+    assert set(re.findall(r"^\| \[`(\w+)`\]", STAGES_PAGE.read_text(encoding="utf-8"), re.MULTILINE)) == keys
 
 
 @first_example

@@ -147,7 +147,7 @@ class Coordinator:
         if handshake.fixes and handshake.hyper:
             window.fix(handshake.hyper, verdict.weight)
             self._stepper.late_edits.record()
-            step_communicates = context.chain.followers or self._stepper.buffers.on_any_rank(verdict)
+            step_communicates = context.chain.after_update or self._stepper.buffers.on_any_rank(verdict)
             self._conclusive = (
                 verdict if context.schedule.gathers_in_backward and not step_communicates else None
             )

@@ -9,6 +9,9 @@ from torch import Tensor
 from distopt.meta import Chain
 from distopt.runtime.core.tensors import Readback
 
+REPORTED = "reported "
+"""Keeps the names of the stages' figures apart from the runtime's."""
+
 
 class StepResult:
     """What became of one `step()`. The figures are read from the device when they are first asked for."""
@@ -31,6 +34,9 @@ class StepResult:
 
     def figure(self, name: str) -> Any:
         return self._readback.value(self._figures.index(name)) if name in self._figures else None
+
+    def reported(self, name: str) -> float | None:
+        return self.figure(REPORTED + name)
 
     def norms_by_name(self) -> dict[str, float] | None:
         if (squares := self.figure("squares")) is None:

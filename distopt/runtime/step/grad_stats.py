@@ -10,6 +10,7 @@ from distopt._compat.grad_ops import scale_of_stepping_scaler
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs
+from distopt.runtime.core.progress import REPORTED
 from distopt.runtime.core.tensors import to_device, widest_float
 from distopt.runtime.grads.pending_edits import Clamp, Operand, Scale, Steps, product
 from distopt.runtime.step.grad_norms import GradNorms
@@ -98,7 +99,7 @@ class GradStats:
             self._observe()
 
     def report(self, name: str, value: Tensor) -> None:
-        self._figures[name] = value
+        self._figures[REPORTED + name] = value
 
     def clamp(self, max_value: float) -> None:
         self._edits += (Clamp(-max_value, max_value),)
