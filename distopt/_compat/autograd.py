@@ -83,6 +83,12 @@ def was_compiled(param: Tensor) -> bool:
     return "_dynamo_static_input_type" in param.__dict__
 
 
+def before_compiling(function: Callable[..., None]) -> None:
+    """Have it called before `torch.compile` traces anything, until `torch.compiler.reset()`."""
+    if function not in torch._dynamo.callback_handler.start_callbacks:
+        torch._dynamo.callback_handler.register_start_callback(function)
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether it has had `module.compile()`, or is the result of `torch.compile(module)`."""
     return vars(module).get(CALL_IN_PLACE) is not None or "dynamo_ctx" in vars(module)

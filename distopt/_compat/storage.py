@@ -1,7 +1,12 @@
 """Who else holds a tensor's memory, and how to take that memory back from them."""
 
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 _EVICTED = "_evicted_by_distopt"
 
@@ -16,6 +21,21 @@ def handle(storage: UntypedStorage) -> int:
 
 def tensors_over(storage: UntypedStorage) -> int:
     return use_count(handle(storage)) - 1
+
+
+def find_aliases() -> Callable[[Tensor], list[Tensor]]:
+    """Look at all of Python's objects. The result gives the other detached tensors over one's storage."""
+    gc.collect()
+    found, handle_of = defaultdict(list), torch._C._storage_address  # type: ignore[attr-defined]
+    for one in (one for one in gc.get_objects() if type(one) is Tensor):
+        if not (one.requires_grad or one.is_inference()) and torch._C._has_storage(one):
+            found[handle_of(one)].append(weakref.ref(one))
+
+    def aliases(tensor: Tensor) -> list[Tensor]:
+        alive = (reference() for reference in found.pop(handle_of(tensor), ()))
+        return [one for one in alive if one is not None and one is not tensor]
+
+    return aliases
 
 
 def is_in_another_process(storage: UntypedStorage) -> bool:

@@ -53,6 +53,7 @@ class SkipSpikes(Stage[SkipSpikesBlock]):
         norm = gradient.observed_norm()
         gradient.report(_NORM, norm)
         gradient.skip_if(~norm.isfinite() | (norm > self._limit()))
+        gradient.skip_if_nonfinite()  # The loop's edits come after that norm.
 
     def learn(self, outcome: Outcome) -> None:
         norm, limit = outcome.reported(_NORM), self._limit()
@@ -66,12 +67,9 @@ class SkipSpikes(Stage[SkipSpikesBlock]):
                     f"{limit:.4g}. If such norms are normal here, raise `skip_spikes.sigmas`.",
                     stacklevel=2,
                 )
-        elif outcome.offender is None:  # Or another stage has found it too, and says more.
-            warnings.warn(
-                f"Skipped an update: the gradient's norm is {norm}. Turn on `skip_nonfinite` to learn which "
-                "parameter is the cause.",
-                stacklevel=2,
-            )
+        if (outcome.offender or not math.isfinite(norm)) and not self.job.having("skip_nonfinite"):
+            whose = f" of {outcome.offender}" if outcome.offender else ""
+            warnings.warn(f"Skipped an update: the gradient{whose} held an inf or a NaN.", stacklevel=2)
 
     def state_dict(self) -> dict[str, Any]:
         return {_RECENT: tuple(self._recent)}

@@ -98,7 +98,7 @@ class Gradient(Protocol):
         """Limit the magnitude of each element. This hides an inf from `skip_if_nonfinite`."""
 
     def clip(self, max_norm: float) -> None:
-        """Scale the gradient down to this global norm, by torch's formula. After an earlier clip of distopt's,
+        """Scale the gradient down to this global norm, by torch's formula. If distopt has clipped before,
         the result is that of the tighter limit alone."""
 
     def skip_if(self, condition: Tensor) -> None:

@@ -401,11 +401,11 @@ class Engine:
         finally:
             context.close(self.all_close)
             pending.release_all()
+            if self._backward.reduction is not None:
+                self._backward.reduction.rereads.lift()
             if context.failure is not None:
                 for bucket in self._program.optimized:
                     bucket.flat_params.withdraw()  # A slow owner may not have heard of the failure yet.
-            if self._backward.reduction is not None:
-                self._backward.reduction.rereads.lift()
             self._hooks.close()
             self._window.gradients.lift()
             for param in self._program.params:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import threading
 import time
 import warnings
@@ -17,7 +18,7 @@ from distopt.runtime.setup import planner
 from distopt.runtime.step import pending_params
 from tests.accelerators import device_group, on_accelerators
 from tests.ranks import on_ranks, rank, world
-from tests.runtime.oracle import Pair, bits, build, loss_of
+from tests.runtime.oracle import Net, Pair, bits, build, loss_of
 from tests.runtime.test_forward import TINY, Shuffled, own, slowed, step_without_waiting
 from tests.runtime.test_simulated import pair_in
 
@@ -238,3 +239,41 @@ def test_where_the_dispatcher_takes_no_trap_step_waits():
         step_without_waiting(pair, 0)
         assert {type(param) for param in pair.module.parameters()} == {nn.Parameter}
         pair.check()
+
+
+@on_ranks(2)
+def test_a_model_that_is_first_compiled_right_after_a_step_is_one_graph():
+    graphs, pair = [], Pair(TINY)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    with pytest.MonkeyPatch.context() as patch:
+        held_up(patch)
+        for step in range(2):
+            torch.compiler.reset()
+            step_without_waiting(pair, step)
+        compiled = torch.compile(pair.module, backend=backend, fullgraph=True)
+        torch.testing.assert_close(loss_of(compiled, 0), loss_of(pair.reference, 0))
+    assert len(graphs) == 1
+    torch.compiler.reset()
+
+
+class CopiesItsDict(Net):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+@on_ranks(2)
+def test_a_pickle_of_a_pending_module_has_no_gate():
+    pair = Pair(TINY, model=build(CopiesItsDict))
+    with pytest.MonkeyPatch.context() as patch:
+        held_up(patch)
+        step_without_waiting(pair, 0)
+        state = pair.module.__getstate__()
+        assert state["_compiled_call_impl"] and b"distopt" not in pickle.dumps(state)

@@ -51,6 +51,53 @@ def test_the_error_names_the_weight(alias, recomputes):
     check_refusal(Pair(TINY, model=reading_late(alias, recomputes)))
 
 
+class ClosesOverAnAlias(Net):
+    def forward(self, x):
+        alias, x = self.head.weight.detach(), x.detach().requires_grad_()
+
+        def embed(x):
+            return (x.repeat(1, 3) @ alias.T).sum(1, keepdim=True)
+
+        return super().forward(x + checkpoint(embed, x, use_reentrant=True))
+
+
+@on_ranks(1, 2)
+def test_an_alias_that_outlives_the_pass_is_seen_too():
+    pair = Pair(TINY, model=build(ClosesOverAnAlias))
+    with pytest.raises(distopt.DistoptError, match=r"Backward read head\.weight again"):
+        loss_of(pair.model, 0, rank()).backward()
+
+
+class TakesAType(ReadsLate):
+    recomputes = True
+
+    def embed(self, x):
+        return x.sin().type_as(self.head.weight).cos()
+
+
+@on_ranks(2)
+def test_a_look_at_the_dtype_is_no_read_and_neither_is_a_state_dict_that_is_kept():
+    pair = Pair(TINY, model=build(TakesAType))
+    kept = pair.module.state_dict()
+    pair.train()
+    assert torch.equal(kept["head.weight"], pair.module.head.weight)
+
+
+@on_ranks(1, 2)
+def test_the_model_is_an_ordinary_one_after_an_exception_in_a_checked_backward():
+    for closes_first in (False, True):
+        pair = Pair(TINY)
+        hook = pair.module.first.weight.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss_of(pair.model, 0, rank()).backward()
+        hook.remove()
+        if not closes_first:
+            assert loss_of(pair.module, 0).isfinite()
+        pair.optimizer.close()
+        loss_of(pair.module, 0).backward()
+        assert pair.module.head.weight.grad.isfinite().all()
+
+
 @on_accelerators(2)
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_it_does_on_a_device_too(recomputes):

@@ -166,7 +166,7 @@ def test_a_skip_warns_with_the_norm_and_the_limit():
     run_steps(*pair, range(SKIPPED[0]))
     with pytest.warns(UserWarning, match=r"the gradient's norm is [\d.]+, and `skip_spikes` allows [\d.]+"):
         run_steps(*pair, SKIPPED[:1])
-    with pytest.warns(UserWarning, match="the gradient's norm is nan"):
+    with pytest.warns(UserWarning, match="held an inf or a NaN"):
         run_steps(*pair, SKIPPED[1:2])
 
 
@@ -175,3 +175,15 @@ def test_it_is_refused_beside_an_update_during_backward():
     model = build()
     with pytest.raises(distopt.StrategyError, match=r"skip_spikes on rank 0.*whole gradient.*into: auto"):
         distopt.wrap(model, OPTIMIZERS["sgd"](model.parameters()), SPIKES | {"overlap": True})
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("strategy", [{}, FAST], ids=["kept", "fast"])
+def test_a_nan_that_the_loop_makes_after_backward_is_skipped_too(strategy):
+    pair = Pair(strategy | {"skip_spikes": True})
+    before = bits(pair.module)
+    loss_of(pair.model, 0, rank()).backward()
+    pair.module.head.bias.grad.mul_(math.nan)
+    with pytest.warns(UserWarning, match=r"the gradient of head\.bias held an inf or a NaN"):
+        pair.optimizer.step()
+    assert bits(pair.module) == before

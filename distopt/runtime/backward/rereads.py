@@ -3,12 +3,14 @@
 The check costs time, and is made in the first updates only. Later, autograd still notices a saved alias.
 """
 
-import gc
+import re
+from collections.abc import Callable
 from operator import sub
 
 from torch import Tensor
 
-from distopt._compat.autograd import native_holders
+from distopt._compat import storage
+from distopt._compat.autograd import in_backward, native_holders
 from distopt._compat.dispatch import listeners, trapped, traps_work
 from distopt.errors import DistoptError
 from distopt.plan import INSTEAD
@@ -19,6 +21,7 @@ from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
 
 CHECKED_UPDATES = 2
+_LOOKS_AT_NO_VALUES = re.compile(r"new_\w+|\w+_(like|as)")
 
 
 def _detached(bucket: FlatParams) -> list[int]:
@@ -29,16 +32,18 @@ def _detached(bucket: FlatParams) -> list[int]:
 class Rereads:
     """For one backward, on autograd's thread.
 
-    A trap sees the operators of a recomputation. An alias that forward has made has no trap, but if backward
-    needs it, it is freed before the pass ends.
+    A trap sees the operators on a weight, and on each alias that Python can reach. Any other alias that
+    backward needs is freed before the pass ends.
     """
 
     def __init__(self, context: RankContext, checks: bool) -> None:
         self._context, self._checks = context, checks
         self._watched: list[tuple[OptimizedBucket, Bits, list[int]]] = []
+        self._trapped: list[tuple[Tensor, Tensor]] = []
+        """Each with what it held before."""
         self._names: dict[int, str] = {}
-        """Of the trapped weights, by their addresses."""
-        self._collected = False
+        """Of the weights, by the addresses of what is trapped."""
+        self._aliases: Callable[[Tensor], list[Tensor]] | None = None
 
     def hand_over(self, bucket: OptimizedBucket, slots: Bits, at_once: bool) -> None:
         """These weights are about to change: `at_once`, or else when backward has ended."""
@@ -46,23 +51,25 @@ class Rereads:
         if not (self._checks and at_once):
             bucket.bump_version(slots)
             return
-        if not self._collected and flat.aliased():
-            self._collected = True
-            gc.collect()  # Or an alias that is only garbage might be freed in mid-pass.
+        if self._aliases is None and flat.aliased():
+            self._aliases = storage.find_aliases()
         if traps_work(self._context.device) and not flat.absent():
             if self._notice not in listeners:
                 listeners.append(self._notice)
-            for slot in bits.members(slots):
-                if flat.params[slot].numel():
-                    flat.params[slot].data = trapped(flat.view(slot))
-                    self._names[flat.addresses[slot]] = flat.names[slot]
+            for name, param, home in bits.pick(zip(flat.names, flat.params, flat.homes, strict=True), slots):
+                aliases = self._aliases(home) if self._aliases and not flat.plan.block else []
+                for tensor in filter(Tensor.numel, (param, *aliases)):
+                    self._trapped.append((tensor, held := tensor.data))
+                    tensor.data, self._names[held.data_ptr()] = trapped(held), name
         self._watched.append((bucket, slots, _detached(flat)))
 
     def _notice(self, operator: str, tensors: list[Tensor]) -> None:
-        reads = not (operator.endswith("_like") or operator.startswith("new_"))
-        if reads and not self._context.worker.is_this_thread():
-            for name in filter(None, (self._names.get(tensor.data_ptr()) for tensor in tensors)):
-                self._refuse(name)
+        if _LOOKS_AT_NO_VALUES.fullmatch(operator) or self._context.worker.is_this_thread():
+            return
+        if not in_backward():  # It has ended in an exception.
+            self.lift()
+        for name in filter(None, (self._names.get(tensor.data_ptr()) for tensor in tensors)):
+            self._refuse(name)
 
     def _refuse(self, name: str) -> None:
         self.lift()
@@ -87,10 +94,10 @@ class Rereads:
         self._checks = False
         if self._notice in listeners:
             listeners.remove(self._notice)
+        self._names.clear()
+        while self._trapped:
+            tensor, held = self._trapped.pop()
+            tensor.data = held
         while self._watched:
             bucket, slots, _ = self._watched.pop()
-            flat = bucket.flat_params
-            for slot in bits.members(slots):
-                if self._names.pop(flat.addresses[slot], None) if flat.params[slot].numel() else None:
-                    flat.params[slot].data = flat.homes[slot]
             bucket.bump_version(slots)

@@ -12,9 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distopt._compat.autograd import CALL_IN_PLACE, PARAMETERS, is_compiled, own_call, was_compiled
+from distopt._compat.autograd import (
+    CALL_IN_PLACE,
+    PARAMETERS,
+    before_compiling,
+    is_compiled,
+    own_call,
+    was_compiled,
+)
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.step.waits import await_params
+from distopt.runtime.step.waits import await_all, await_params
 
 
 class _WaitingTable(dict[str, Any]):
@@ -34,6 +41,11 @@ def _gate(params: list[Tensor], call: Callable[..., Any], /, *args: Any, **kwarg
     return call(*args, **kwargs)
 
 
+class _Gate(partial[Any]):
+    def __reduce__(self) -> Any:
+        return type(None), ()  # For a module whose own `__getstate__` does not leave it out.
+
+
 class Gated(NamedTuple):
     module: nn.Module
     params: list[Tensor]
@@ -46,7 +58,7 @@ class Gated(NamedTuple):
             await_params(*self.params)
         table, call = own[PARAMETERS], own.get(CALL_IN_PLACE)
         own[PARAMETERS] = _WaitingTable(table)
-        own[CALL_IN_PLACE] = gate = partial(_gate, self.params, call or own_call(self.module))
+        own[CALL_IN_PLACE] = gate = _Gate(_gate, self.params, call or own_call(self.module))
         return partial(_open, own, table, gate, call)
 
 
@@ -72,6 +84,7 @@ class ModuleGates:
         None if compiled code outside of the model's compiled modules reads a parameter. A module that reuses
         another's graph is never traced, so the traced ones have to speak for all.
         """
+        before_compiling(await_all)  # Or the compiler would trace the gates, and give up on the model.
         traced = list(filter(was_compiled, self._params))
         if self._made_for != (tasks, len(traced)):
             self._made_for, self._gated = (tasks, len(traced)), self._assign(tasks, traced)

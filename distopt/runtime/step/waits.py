@@ -18,7 +18,7 @@ def await_params(*tensors: Tensor) -> None:
             WAITS[id(tensor)]()
 
 
-def await_all() -> None:
+def await_all(*_: object) -> None:
     for wait in set(WAITS.values()):
         with contextlib.suppress(Exception):  # The next call of the optimizer raises it.
             wait()
