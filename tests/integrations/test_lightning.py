@@ -419,6 +419,7 @@ def test_the_example(code, tmp_path):
 @pytest.mark.slow
 @on_ranks(2)
 @runs("docs/lightning.md", command="launch/train_lightning.py")
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists and is not empty")
 def test_the_script_learns_and_resumes(command, tmp_path):
     """In the pool, shown to Lightning as ranks that run already: its own would import it for 20 seconds."""
     _, script, *arguments = command.text.split()

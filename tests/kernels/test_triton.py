@@ -178,6 +178,7 @@ def test_two_ranks_train_on_it_as_one_process_does_on_torch(strategy, optimizer)
     assert all("Kernel: triton" in plan for plan in run_on_ranks(2, lambda: train(strategy, optimizer)))
 
 
+@pytest.mark.filterwarnings("ignore:distopt uses a slower kernel")
 def test_replicas_use_it_only_if_it_has_passed_on_all_of_them():
     assert all("Kernel: fused" in plan for plan in run_on_ranks(2, lambda: train({}, "adam", fails_on=1)))
 

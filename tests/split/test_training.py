@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import distopt
+from distopt.runtime.core.tensors import Scratch
+from distopt.runtime.step.drift import SWEEP
 from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import FAST, MODES, STAGE_2, TRANSPORTS, Average, assert_same_weights, bits, build
 from tests.split.layouts import LAYOUTS, SPLIT, UNDER_FSDP, Model, Split, loss_of, mesh, whole_weights
@@ -118,6 +120,7 @@ def test_a_stock_loop_accumulates_scales_and_clips(layout, set_to_none):
 @pytest.mark.slow
 @on_ranks(4)
 @each_layout
+@pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_an_inf_in_one_ranks_part_makes_all_skip(layout):
     pair = Split(layout, {"skip_nonfinite": True}, "adamw").train(1)
 
@@ -402,3 +405,18 @@ def test_splitting_after_wrap_raises(layout):
     loss_of(pair.model, 0).backward()
     with pytest.raises(distopt.DistoptError, match=r"has become a DTensor since wrap\(\)"):
         pair.optimizer.step()
+
+
+@on_ranks(4)
+def test_what_scratch_memory_held_before_is_not_taken_for_drift():
+    get = Scratch.get
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Scratch, "get", lambda *args: get(*args).fill_(rank()))
+        pair = Split("hybrid")
+        for step in range(SWEEP + 2):
+            for micro in range(2):
+                (loss_of(pair.model, step, micro, pair.own) / 2).backward()
+            pair.optimizer.step()
+            pair.optimizer.zero_grad()
+            pair.follow(loss_of(pair.reference, step, i, other) for i in range(2) for other in pair.batches)
+    pair.check()

@@ -77,6 +77,13 @@ class Packer:
         views, _ = self._prepared.get("views", flat.data_ptr(), self._cut, flat)
         zero_each(list(bits.pick(views, slots)))
 
+    def zero_padding(self, flat: Tensor) -> None:
+        zero_each(self._prepared.get("padding", flat.data_ptr(), self._padding, flat))
+
+    def _padding(self, flat: Tensor) -> list[Tensor]:
+        ends = [*(slot.start for slot in self.slots[1:]), len(flat)]
+        return [flat[slot.stop : end] for slot, end in zip(self.slots, ends, strict=True) if slot.stop < end]
+
     def loose(self, grads: Sequence[Tensor | None], dtype: torch.dtype) -> dict[int, Tensor]:
         """The large gradients that can be sent as they lie in memory, by the start of their slots."""
         found = {}

@@ -79,6 +79,8 @@ class DenseReducer(Reducer):
             self._packer.copy(flat, grads, loose)
             if recent != weight:
                 flat.mul_(recent / weight)
+        if scale.solo and self.plan.spread:  # Padding is updated too, and must stay alike in all copies.
+            self._packer.zero_padding(flat)
         return self._packer.spans(flat, loose, scale.transport)
 
     def _sums(self, scale: ReduceScale) -> Sums:
