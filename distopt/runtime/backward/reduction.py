@@ -75,6 +75,8 @@ class Reduction:
         self._in_flight: deque[tuple[Task, int]] = deque()
         self._in_flight_bytes = 0
         self._allowance, self._spared = context.transport.in_flight
+        if update is None:  # Beside a gradient that waits for `step()`, a little more weighs little.
+            self._allowance *= 2
         if not context.worker.threaded:  # DDP holds all gradients anyway, so nothing is gained by waiting.
             self._allowance, self._spared = 0, len(program.buckets) if handshake.ddp else _BUCKETS_ON_A_STREAM
 
