@@ -10,14 +10,15 @@ STEP, MEMORY = ("Step (ms)", "ms"), ("Above the floor (MiB)", "MiB")
 
 # The README's label, then step.py's scenario, distopt's row there, and the column with its unit.
 CASES = [
-    ("Step on one host, through CPU shared memory", "one-host", "sharded, overlap", STEP),
-    ("The same with clipping", "clip", "stage 2", STEP),
-    ("Step on one host, without shared memory", "one-host", "sharded, overlap, p2p", STEP),
-    ("Step on two hosts at 2 Gbit/s", "two-hosts", "sharded, into forward", STEP),
+    ("Step under `fast` on one host, through CPU shared memory", "one-host", "`fast`", STEP),
+    ("The same with clipping", "clip", "`fast`, torch's `clip_grad_norm_`", STEP),
+    ("Without clipping or shared memory", "one-host", "`fast`, p2p", STEP),
+    ("Step under `fast` on two hosts at 2 Gbit/s", "two-hosts", "`fast`", STEP),
     ("The same with 8-bit exchange, against lossy peers too", "compress", "`slow_link`", STEP),
     ("That at 500 Mbit/s", "slow-link", "`slow_link`", STEP),
-    ("Peak memory above forward and backward alone", "memory", "sharded, overlap", MEMORY),
-    ("The same with 8-bit state", "memory", "sharded, overlap, int8", MEMORY),
+    ("Peak memory under `fast`, above forward and backward alone", "memory", "`fast`", MEMORY),
+    ("The same with the update during backward", "memory", "sharded, overlap", MEMORY),
+    ("That with 8-bit state", "memory", "sharded, overlap, int8", MEMORY),
 ]
 CHECKPOINTS = [
     ("Saving a checkpoint", "distopt: save", "ZeRO: consolidate and save"),

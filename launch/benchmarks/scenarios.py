@@ -89,21 +89,6 @@ def _ours(*names: str, rule: Rule = ADAMW_RULE) -> dict[str, Contender]:
     return found
 
 
-def _against_hand_picked(*names: str, clips: bool, two_hosts: bool) -> Scenario:
-    """`fast`, with distopt's other strategies as its peers."""
-    rule = CLIP_RULE if clips else ADAMW_RULE
-    picked = {name: replace(one, role="peer") for name, one in _ours(*names, rule=rule).items()}
-    return Scenario(
-        gpt(192 if two_hosts else 64),
-        {"floor": FLOOR, ORACLE: contenders.DDP_EXACT_CLIP if clips else DDP}
-        | picked
-        | ({"fast": contenders.FAST_CLIP} if clips else _ours("fast")),
-        rule,
-        two_hosts=two_hosts,
-        rounds=12 if two_hosts else 30,
-    )
-
-
 def _compressed(link: network.Link, rounds: int) -> Scenario:
     peers = {"floor": FLOOR, ORACLE: contenders.PEERS_ON_A_LINK["ddp"]} | contenders.LOSSY_PEERS
     ours = _ours("forward", "compress")
@@ -120,9 +105,7 @@ _BUCKET_SIZES = {
 SCENARIOS = {
     "one-host": Scenario(
         gpt(64),
-        {"floor": FLOOR, "limit": LIMIT}
-        | PEERS
-        | _ours("fast", "plain", "stage1", "overlap", "fast-p2p", "overlap-p2p"),
+        {"floor": FLOOR, "limit": LIMIT} | PEERS | _ours("fast", "plain", "stage1", "overlap", "fast-p2p"),
     ),
     "two-hosts": Scenario(
         gpt(192),
@@ -158,10 +141,6 @@ SCENARIOS = {
         CLIP_RULE,
         untimed_oracle=contenders.DDP_EXACT_CLIP,
     ),
-    "fast": _against_hand_picked("stage2", "overlap", "forward", clips=False, two_hosts=False),
-    "fast-clip": _against_hand_picked("stage2", "forward", clips=True, two_hosts=False),
-    "fast-link": _against_hand_picked("overlap", "forward", clips=False, two_hosts=True),
-    "fast-link-clip": _against_hand_picked("stage2", "forward", clips=True, two_hosts=True),
     "lamb": Scenario(
         gpt(64),
         {"floor": FLOOR, ORACLE: contenders.DDP_LAMB} | _ours("stage2", "stage2-forward", rule=LAMB_RULE),
