@@ -167,7 +167,7 @@ def test_a_turn_times_the_slowest_rank_and_not_its_pending_work():
 def step(monkeypatch, tmp_path):
     """The command on a copy of its page, with made-up figures."""
     step, measure = load("step"), load("measure")
-    given = {"floor": [0.1, 0.2], "limit": [0.11, 0.22], "zero": [0.15, 0.4], "overlap": [0.12, 0.24]}
+    given = {"floor": [0.1, 0.2], "limit": [0.11, 0.22], "zero": [0.15, 0.4], "fast": [0.12, 0.24]}
 
     def outcome(scenario):
         return measure.Outcome(
@@ -188,7 +188,7 @@ def test_write_replaces_one_table_and_draws_the_chart(step):
 
     others = {name: read(name) for name in step.SCENARIOS if name != "one-host"}
     step.main(["one-host", "--write"])
-    (ours,) = (row for row in read("one-host") if row["Contender"].endswith("overlap"))
+    (ours,) = (row for row in read("one-host") if row["Contender"].endswith("`fast`"))
     assert list(ours.values())[2:] == ["180", "1.20", "0.70", "0.65 to 0.75"]
     assert others == {name: read(name) for name in others}
     assert ">1.20</text>" in step.PAGE.with_suffix(".svg").read_text()
