@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from distopt._compat.distributed import bypasses_comm_hook
+from distopt._compat.names import IN_USE, require_names
 from distopt.errors import StrategyError
 from distopt.functional.wrapping import Functional, as_optimizer
 from distopt.meta import Chain, Job
@@ -61,6 +62,7 @@ def wrap(
     Raises:
         StrategyError: On every rank, before anything has changed, if any rank cannot do what is asked.
     """
+    require_names(IN_USE)
     if not isinstance(model, nn.Module):
         staged = type(model).__module__.startswith("torch.distributed.pipelining")
         raise StrategyError(
@@ -83,7 +85,9 @@ def wrap(
             for warning in planner.chain.job.warnings:
                 warnings.warn(warning, stacklevel=2)
         mesh = planner.transport != "collective"
-        data = Group(team.ranks, team.index, team.backend, control.group.timeout_s, mesh, team.options)
+        data = Group(
+            team.ranks, team.index, team.backend, control.group.timeout_s, mesh, team.options, device
+        )
         undo.callback(data.close)
         context = RankContext(planner.chain, control, data, planner.transport, device)
         undo.callback(context.close, together=False)

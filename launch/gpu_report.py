@@ -1,45 +1,59 @@
 """Run the GPU races and tests on the installed torch, and write one report.
 
-It installs nothing and needs no network. Each part runs in a process of its own, so one that fails or hangs
-does not keep the others from running. docs/accelerators.md describes the parts.
+It installs nothing and needs no network. It builds the C extension in the checkout, or does without.
+Each part runs in a process of its own, so one that fails or hangs does not keep the others from running.
+docs/accelerators.md describes the parts.
 """
 
 import argparse
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SECONDS = 450
-# By the name of the module, that of the package.
-NEEDED = {name: name for name in ("torch", "numpy", "psutil", "pydantic", "click", "rich")}
-NEEDED |= {"ruamel": "ruamel.yaml"}
-NEEDED_BY_TESTS = {name: name for name in ("pytest", "cloudpickle", "hypothesis", "filelock", "xxhash")}
-NEEDED_BY_TESTS |= {"pytest_timeout": "pytest-timeout"}
-# Only these are collected, since other tests import frameworks that need not be installed.
+SECONDS = 540
+NEEDED = [
+    "torch",
+    "numpy",
+    "psutil",
+    "pydantic",
+    "ruamel.yaml",
+    "click",
+    "rich",
+    "universal-pathlib",
+    "xxhash",
+]
+NEEDED_BY_TESTS = ["pytest", "pytest-timeout", "pytest-xdist", "cloudpickle", "hypothesis"]
+# The tests use only their optimizers, which need none of the packages that pip would add.
+ORACLES = ["timm", "dadaptation", "muon-optimizer", "prodigyopt", "pytorch-optimizer", "schedulefree"]
+# The most telling come first. Other tests import frameworks that need not be installed.
 TEST_FILES = {
-    "runtime": [
-        "tests/runtime/test_gpu.py",
-        "tests/runtime/test_rnn.py",
-        "tests/runtime/test_offload.py",
-        "tests/runtime/test_compress.py",
-        "tests/split/test_on_a_device.py",
-        "tests/runtime/test_stock_loops_on_a_device.py",
-    ],
-    "kernels": ["tests/kernels/test_triton.py", "tests/kernels/test_agreement.py"],
+    "streams, graphs and NCCL": """runtime: gpu streams graphs portions simulated offload pending_reads rnn
+        stock_loops_on_a_device compress rereads skip_spikes lifetime""",
+    "kernels": "kernels: triton agreement",
+    "training and checkpoints": """runtime: parity random_late random random_loops random_habits
+        random_compress loop stock_loops grad accumulate precision ema monitor groups weight_edits state_edits
+        any_optimizer optimizer_habits own_methods; checkpoint: resume state_dict groups; functional: wrap;
+        split: training saving experts random""",
 }
-_LIST_CARDS = "import torch\nfor i in range(torch.cuda.device_count()): print(torch.cuda.get_device_name(i))"
+_CARD = "card: "
+_LIST_CARDS = (
+    f"from torch import cuda\nfor i in range(cuda.device_count()): print({_CARD!r} + cuda.get_device_name(i))"
+)
 _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS = 3, 4
 _TEST_S = 75
-_REHEARSED = "cuda or gpu and not test_triton or simulated or several_blocks or one_launch"
-_SUMMARY = re.compile(r".* The target is .*|(?<== )\d+ (?:passed|failed|skipped|error).*(?= in \d)")
+_LAST_TEST_SHARE = 0.2
+"""Of a part's time, what is left for the test that is running when no more are begun."""
+_SUMMARY = re.compile(r".* The target is .*|^\d+ (?:passed|failed|skipped|error).*(?= in \d)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -51,40 +65,84 @@ class Part:
     """Of the time that is left, beside the shares of the later parts."""
     obstacle: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
+    optional: bool = False
 
 
-def missing(packages: dict[str, str]) -> str | None:
-    names = " ".join(package for module, package in packages.items() if find_spec(module) is None)
-    build = " torch must be a build for CUDA." if "torch" in names else ""
-    return f"Packages are missing. Run `{sys.executable} -m pip install {names}`.{build}" if names else None
+def files_of(text: str) -> list[str]:
+    folders = (part.split(":") for part in text.split(";"))
+    return [f"tests/{folder.strip()}/test_{name}.py" for folder, names in folders for name in names.split()]
+
+
+def _applies(requirement: str) -> bool:
+    if not (marker := requirement.partition(";")[2]):
+        return True
+    # pytest needs this package, so it is named itself if it is missing.
+    return find_spec("packaging") is not None and import_module("packaging.markers").Marker(marker).evaluate(
+        {"extra": ""}
+    )
+
+
+def absent(packages: list[str], with_requirements: bool = True) -> list[str]:
+    """Those that are not installed. Wheels that were carried to a machine may lack their own requirements."""
+    todo, seen, found = list(packages), set(), []
+    for package in todo:
+        if (name := re.sub(r"[-_.]+", "-", package).lower()) in seen:
+            continue
+        seen.add(name)
+        try:
+            requirements = metadata.requires(package) or []
+        except metadata.PackageNotFoundError:
+            found.append(package)
+            continue
+        if with_requirements and name != "torch":  # If that lacks one, it says so itself.
+            todo += [re.split(r"[^\w.-]", one)[0] for one in requirements if _applies(one)]
+    return found
+
+
+def missing() -> str | None:
+    """All at once, since each try may cost a journey."""
+    packages, oracles = absent([*NEEDED, *NEEDED_BY_TESTS]), absent(ORACLES, with_requirements=False)
+    installs = [packages, oracles and ["--no-deps", *oracles]]
+    lines = [f"  {shlex.join([sys.executable, '-m', 'pip', 'install', *one])}" for one in installs if one]
+    build = ["torch must be a build for CUDA."] if "torch" in packages else []
+    return "\n".join(["Packages are missing. Install them with:", *lines, *build]) if lines else None
 
 
 def parts(cards: int, rehearse: bool) -> list[Part]:
     race = ["launch/benchmarks/gpu.py", *["--rehearse"] * rehearse]
-    pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "gpu",
+        f"--timeout={_TEST_S}",
+    ]
     pytest += ["-o", "failures_at_once=true"]  # Or a part that is stopped would not show their causes.
-    pytest += ["-k", _REHEARSED, "-m", "not slow"] if rehearse else ["-m", "gpu", f"--timeout={_TEST_S}"]
-    interpreted = {"TRITON_INTERPRET": "1"} if rehearse else {}
+    pytest += ["--continue-on-collection-errors", "--for-seconds={seconds}"]
     workers = min((os.cpu_count() or 1) // _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS)
-    pytest += [f"--numprocesses={workers}"] if workers > 1 and find_spec("xdist") else []
+    pytest += [f"--numprocesses={workers}", "--maxschedchunk=1"] if workers > 1 else []
+    obstacle = "Packages for the tests are missing." if absent(NEEDED_BY_TESTS) else None
+
+    def tests(area: str, share: float, **rehearsal: str) -> Part:
+        environment = {"DISTOPT_REHEARSAL": "1", **rehearsal} if rehearse else {}
+        return Part(f"Tests of {area}", [*pytest, *files_of(TEST_FILES[area])], share, obstacle, environment)
+
     return [
-        Part("The machine", ["-m", "distopt", "doctor"], 2),
-        Part("AdamW with masters against a copy", [*race, "masters"], 2),
-        Part("LAMB against fused AdamW", [*race, "lamb"], 2),
+        Part("The C extension", ["setup.py", "-q", "build_ext", "--inplace"], 2, optional=True),
+        Part("The machine", ["-m", "distopt", "doctor"], 1),
+        tests("streams, graphs and NCCL", 4),
+        tests("kernels", 3, TRITON_INTERPRET="1"),
+        Part("AdamW with masters against a copy", [*race, "masters"], 1.5),
+        Part("LAMB against fused AdamW", [*race, "lamb"], 1.5),
         *(
             Part(f"GPT-2 on {n} of {cards} cards", [*race, "gpt2", f"--cards={n}"], 2)
             for n in sorted({1, cards})
         ),
-        *(
-            Part(
-                f"Tests of the {area}",
-                [*pytest, *files],
-                3,
-                missing(NEEDED_BY_TESTS),
-                interpreted if area == "kernels" else {},
-            )
-            for area, files in TEST_FILES.items()
-        ),
+        tests("training and checkpoints", 4),
     ]
 
 
@@ -122,8 +180,10 @@ def run_all(todo: list[Part], heading: str, report: Path, deadline: float) -> bo
     for index, part in enumerate(todo):
         start, shares = time.monotonic(), sum(later.share for later in todo[index:])
         seconds = (deadline - start) * part.share / shares
+        usable = f"{seconds * (1 - _LAST_TEST_SHARE):.0f}"
+        arguments = [argument.replace("{seconds}", usable) for argument in part.arguments]
         outcome, output = (
-            ("NOT RUN", part.obstacle) if part.obstacle else run(part.arguments, seconds, **part.environment)
+            ("NOT RUN", part.obstacle) if part.obstacle else run(arguments, seconds, **part.environment)
         )
         outcomes[part.title] = " ".join(
             [f"{outcome} ({time.monotonic() - start:.0f} s).", *_SUMMARY.findall(output)]
@@ -131,7 +191,7 @@ def run_all(todo: list[Part], heading: str, report: Path, deadline: float) -> bo
         sections.append(f"## {part.title}\n\n```text\n{output.strip()}\n```")
         print(f"{part.title}: {outcomes[part.title]}", flush=True)
         write()
-    return all(outcome.startswith("passed") for outcome in outcomes.values())
+    return all(part.optional or outcomes[part.title].startswith("passed") for part in todo)
 
 
 def main(*arguments: str) -> int:
@@ -143,18 +203,22 @@ def main(*arguments: str) -> int:
     args = parser.parse_args(arguments)
     if args.seconds <= 0:
         parser.error(f"--seconds is {args.seconds}. Give a time above 0.")
-    if obstacle := missing(NEEDED):
-        sys.exit(obstacle)
+    lacking = missing()
+    if absent(NEEDED):
+        sys.exit(lacking)
+    if lacking:
+        print(lacking, file=sys.stderr)
     if args.rehearse:
         cards, heading = 2, "# distopt without a GPU\n\nThis is a rehearsal. Its figures say nothing."
     else:
         outcome, output = run(["-W", "ignore", "-c", _LIST_CARDS], 60)
-        if outcome != "passed" or not (names := output.splitlines()):
+        if outcome != "passed" or not (names := re.findall(f"^{_CARD}(.*)", output, re.MULTILINE)):
             sys.exit(
                 f"{output}The torch of {sys.executable} finds no GPU. Run this with a Python whose torch is "
                 "built for CUDA, or try the command with --rehearse."
             )
         cards, heading = len(names), f"# distopt on {', '.join(names)}"
+    heading += f"\n\n```text\n{lacking}\n```" if lacking else ""
     try:
         passed = run_all(parts(cards, args.rehearse), heading, args.report, start + args.seconds)
     except OSError as error:

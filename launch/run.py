@@ -7,6 +7,7 @@
 The first `demo` or `test` creates .venv in the checkout and installs what is needed there.
 `gpu` installs nothing: it runs the GPU races and tests on the torch of the Python that starts it.
 `test` leaves out the slow tests, unless you select tests with a path, -k or -m, as in `-m slow`.
+DISTOPT_TORCH chooses another release of torch for .venv.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLDEST_PYTHON = (3, 10)
-TORCH = "torch==2.13.0"
+TORCH = f"torch=={os.environ.get('DISTOPT_TORCH') or '2.13.0'}"
 BUILD_INPUTS = ("pyproject.toml", "setup.py", "distopt/kernels/csrc/*")
 # The slow tier puts this folder first on PYTHONPATH, and runs the Hugging Face tests again.
 OLD_RELEASES_FOLDER = ".venv/old-releases"
@@ -35,6 +36,9 @@ OLD_RELEASES = [
     "datasets==4.1.1",
     "peft==0.17.1",
 ]
+# Frameworks import DeepSpeed if they find it, and it patches torch. So only its own test has it on its path.
+DEEPSPEED_FOLDER = ".venv/deepspeed"
+DEEPSPEED = ["deepspeed==0.20.4", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"]
 
 # The arguments of each `pip install` that a command needs.
 INSTALLS = {
@@ -44,6 +48,7 @@ INSTALLS = {
         # The tests use only timm's optimizers, and its dependency torchvision could replace the pinned torch.
         ["--no-deps", "timm"],
         ["--no-deps", "--target", OLD_RELEASES_FOLDER, *OLD_RELEASES],
+        ["--no-deps", "--target", DEEPSPEED_FOLDER, *DEEPSPEED],
     ],
 }
 
@@ -75,8 +80,8 @@ def set_up(command: str) -> None:
         create_environment()
     for arguments in INSTALLS[command]:
         print(f"Installing {' '.join(arguments)}", file=sys.stderr)
-        if OLD_RELEASES_FOLDER in arguments:  # pip would keep what an earlier installation left there.
-            shutil.rmtree(ROOT / OLD_RELEASES_FOLDER, ignore_errors=True)
+        if "--target" in arguments:  # pip would keep what an earlier installation left there.
+            shutil.rmtree(ROOT / arguments[arguments.index("--target") + 1], ignore_errors=True)
         pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
         if subprocess.call([*pip, *arguments], cwd=ROOT) != 0:
             sys.exit("The installation failed. Remove the cause that pip names above, and run this again.")

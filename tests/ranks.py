@@ -1,10 +1,11 @@
-"""Runs the body of a test on real processes over Gloo, in a warm pool of workers per world size."""
+"""Runs the body of a test on real processes, in a warm pool of workers for each world size and place."""
 
 import atexit
 import contextlib
 import functools
 import gc
 import inspect
+import io
 import multiprocessing
 import os
 import sys
@@ -20,12 +21,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from distopt import wrapping
+from distopt._compat.dtensor import local_tensor
+from distopt.plan import flow
+from distopt.runtime import Engine
 from distopt.runtime.backward import conveyor
 from distopt.runtime.buckets import pack
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.step import updates
 from distopt.transport import p2p, shared
-from tests import simulated
+from tests import places, simulated
+from tests.places import CPU, CUDA, LIKE_NCCL, SIMULATED, SIMULATED_GLOO
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "distopt.wrapping"])
@@ -36,6 +42,7 @@ _TINY_SIZES = {
     (pack, "LOOSE_NUMEL"): 200,
     (shared, "BUCKET_BYTES"): 1,
     (p2p, "CHUNK_BYTES"): 1024,
+    (flow, "LANES_SHARE"): 1,
     (updates, "TASK_BYTES"): 1,
     (conveyor, "ON_A_LINK"): conveyor.Lead(3, 8192),
     (RankContext, "over_a_link"): property(lambda self: self.worker.threaded and self.transport.overlaps),
@@ -66,14 +73,60 @@ def real_message_sizes():
         _set_sizes(_TINY_SIZES)
 
 
-def _serve(index, size, store, pipe, on_simulated):
+def _starting_apart(context, inventory, *others):
+    """As if only the first rank had loaded the weights. `wrap` has accepted the model when this is called."""
+    spoiled = [
+        (tensor, tensor.detach().clone())
+        for spread, named in inventory.replicated().items()
+        if context.rank != (spread.parts[context.rank] if spread else 0)
+        for tensor in map(local_tensor, named.values())
+        if _is_own_and_plain(tensor)
+    ]
+    for tensor, value in spoiled:
+        tensor.data.copy_(context.rank - value)
+    try:
+        return Engine(context, inventory, *others)
+    except BaseException:
+        for tensor, value in spoiled:
+            tensor.data.copy_(value)
+        raise
+
+
+def _is_own_and_plain(tensor):
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_floating_point()
+    return plain and not (tensor.is_cpu and tensor.is_shared())
+
+
+def _without_races(task):
+    simulated.device.take_problems()
+    result = task()
+    problems = simulated.device.take_problems()
+    assert not problems, "\n".join(problems)
+    return result
+
+
+class _Reply(cloudpickle.Pickler):
+    """Its tensors arrive on the CPU, since the test's own process has no accelerator."""
+
+    @classmethod
+    def of(cls, value):
+        cls(data := io.BytesIO()).dump(value)
+        return data.getvalue()
+
+    def reducer_override(self, value):
+        if type(value) is torch.Tensor and not (value.is_cpu or value.is_meta):
+            return value.detach().cpu().__reduce_ex__(2)
+        return super().reducer_override(value)
+
+
+def _serve(index, size, store, pipe, place):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
     torch.set_num_threads(1)
-    if on_simulated:
-        simulated.install()
+    backend = places.enter(place, index, size)
     if size > 1:
         timeout = timedelta(seconds=TIMEOUT_S)
-        dist.init_process_group("gloo", f"file://{store}", rank=index, world_size=size, timeout=timeout)
+        dist.init_process_group(backend, f"file://{store}", rank=index, world_size=size, timeout=timeout)
+    wrapping.Engine = _starting_apart
     _set_sizes(_TINY_SIZES)
     gc.freeze()
     modules = len(sys.modules)
@@ -90,7 +143,7 @@ def _serve(index, size, store, pipe, on_simulated):
                 reply = ("ok", call())
         except BaseException:
             reply = ("failed", traceback.format_exc())
-        pipe.send_bytes(cloudpickle.dumps(reply))
+        pipe.send_bytes(_Reply.of(reply))
         call = None
         gc.collect()
         if len(sys.modules) > modules + 200:  # Or every later collection would go through a whole framework.
@@ -99,12 +152,12 @@ def _serve(index, size, store, pipe, on_simulated):
 
 
 class Pool:
-    def __init__(self, size, on_simulated=False):
+    def __init__(self, size, place=CPU):
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for index in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (index, size, f"{self.folder.name}/store", theirs, on_simulated)
+            arguments = (index, size, f"{self.folder.name}/store", theirs, place)
             self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
@@ -135,15 +188,21 @@ class Pool:
         self.folder.cleanup()
 
 
-def run(size, task, may_die=(), on_simulated=False):
-    """The results of `task()` on each of `size` ranks. One rank runs without a process group."""
-    pool = _pools.pop((size, on_simulated), None) or Pool(size, on_simulated)
+def run(size, task, may_die=(), on=CPU):
+    """The results of `task()` on each of `size` ranks. One rank runs without a process group.
+
+    On the simulated device, a race between streams on any rank fails the test.
+    """
+    if (on := places.resolved(on, size)) in (SIMULATED, SIMULATED_GLOO):
+        simulated.device.build()
+        task = functools.partial(_without_races, task)
+    pool = _pools.pop((size, on), None) or Pool(size, on)
     replies = None
     try:
         replies = pool.run(task)
     finally:
         if replies and all(status == "ok" for status, _ in replies):
-            _pools[size, on_simulated] = pool
+            _pools[size, on] = pool
         else:
             pool.close()
     problems = [
@@ -156,17 +215,47 @@ def run(size, task, may_die=(), on_simulated=False):
     return [value for _, value in replies]
 
 
-def on_ranks(*sizes):
-    """Run the test's body on every rank, once for each world size."""
+def on_ranks(*sizes, at=None, own_cards=False):
+    """Run the test's body on every rank, once for each world size, on the CPU or `at` each of some places."""
 
     def decorate(body):
         @functools.wraps(body)
-        def test(size, **arguments):
-            run(size, functools.partial(body, **arguments))
+        def test(size, on=CPU, **arguments):
+            if own_cards and on == CUDA and size > places.cards():
+                pytest.skip("NCCL needs a GPU for each rank")
+            run(size, functools.partial(body, **arguments), on=on)
 
-        return with_argument(test, "size", sizes, ids=lambda size: f"{size}ranks")
+        with_argument(test, "size", sizes, ids=lambda size: f"{size}ranks")
+        return test if at is None else with_argument(test, "on", list(map(places.case, at)))
 
     return decorate
+
+
+ACCELERATORS = [SIMULATED, *[CUDA] * bool(places.cards())]
+DEVICES = [CPU, *ACCELERATORS]
+each_device = pytest.mark.parametrize("on", list(map(places.case, DEVICES)))
+each_place = pytest.mark.parametrize("on", list(map(places.case, [*DEVICES, LIKE_NCCL])))
+"""For a test that calls `run` itself."""
+
+
+def on_devices(*sizes, also=()):
+    """As `on_ranks`, on the CPU, on the simulated device, and on CUDA where there is one."""
+    return on_ranks(*sizes, at=[*DEVICES, *also])
+
+
+def on_sparse_devices(*sizes):
+    """The simulated device has no sparse tensors, so the CPU takes the accelerator's way in its place."""
+    return on_ranks(*sizes, at=[CPU, LIKE_NCCL, *[CUDA] * torch.cuda.is_available()])
+
+
+def on_accelerators(*sizes, also=(), own_cards=False):
+    """With `own_cards`, ranks may not share a GPU."""
+    return on_ranks(*sizes, at=[*ACCELERATORS, *also], own_cards=own_cards)
+
+
+def on_simulated(*sizes):
+    """For a test that needs the simulated device's counters or its back end."""
+    return on_ranks(*sizes, at=[SIMULATED])
 
 
 def with_argument(test, name, values, ids=None):
@@ -175,6 +264,12 @@ def with_argument(test, name, values, ids=None):
     extra = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
     test.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])
     return pytest.mark.parametrize(name, values, ids=ids)(test)
+
+
+def close_pool(size, on):
+    """For one that has grown large."""
+    if pool := _pools.pop((size, on), None):
+        pool.close()
 
 
 @atexit.register

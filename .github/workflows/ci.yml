@@ -16,7 +16,13 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # The first is the release that launch/run.py pins. The others are the oldest and the newest.
+        torch: ["", "2.9.1", "2.16.0"]
     env:
+      DISTOPT_TORCH: ${{ matrix.torch }}
       # The runner has no GPU, and the CUDA build of torch is several GB.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:

@@ -1,6 +1,7 @@
 """Process groups, DDP and the optimizer's base class."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
+
+from distopt._compat.names import require_members
 
 # torch 2.13 renames both.
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -54,12 +57,14 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 
 def new_named_group(
-    ranks: list[int], backend: str, name: str, timeout: timedelta, like: Any = None
+    ranks: list[int], backend: str, name: str, timeout: timedelta, like: Any = None, device: Any = None
 ) -> dist.ProcessGroup:
     """A group that only its members create. `like` are the `nccl_options` of another.
 
     `new_group` names such a group after the number of groups in the process. Members need not agree on that
     number, and it repeats once a group is destroyed; either way, they would hang.
+
+    Without a `device`, the NCCL back end of torch 2.15 connects on the GPU that LOCAL_RANK or the rank names.
     """
     default: Any = c10d._get_default_group()
     # With a bound device, NCCL would split the default group, and wait for the ranks outside this one.
@@ -68,11 +73,13 @@ def new_named_group(
     options = None
     if like is not None:  # torch writes a group's name and ranks into its options, so they cannot be shared.
         options = type(like)()
-        options.is_high_priority_stream, options.config = like.is_high_priority_stream, like.config
+        options.is_high_priority_stream = like.is_high_priority_stream
+        options.config = copy.deepcopy(like).config  # NCCL may free the strings in it.
         options._timeout = timeout
     try:
         index, store = ranks.index(dist.get_rank()), default_store()
-        group, _ = create(len(ranks), index, ranks, dist.Backend(backend), store, name, options, timeout)
+        arguments = (len(ranks), index, ranks, dist.Backend(backend), store, name, options, timeout)
+        group, _ = create(*arguments, device_id=device)
     finally:
         default.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
@@ -100,6 +107,9 @@ def ignore_list(module: torch.nn.Module) -> list[str]:
 
 
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    """It is the first that `wrap` asks of a DDP."""
+    require_members(ddp, "_comm_hooks _get_ddp_logging_data _has_rebuilt_buckets")
+    require_members(ddp, "_delay_all_reduce_params _use_python_reducer")
     return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
 
 

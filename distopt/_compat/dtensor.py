@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distopt._compat.names import require_members, require_names
+
 LOCAL = "_local_tensor"
 """Whatever reads a DTensor's values goes through this attribute."""
 
@@ -76,8 +78,14 @@ class FsdpUnit:
     """What one call of `fully_shard` has taken."""
 
     def __init__(self, state: Any) -> None:
-        several = hasattr(state, "_fsdp_param_groups")
+        if not (several := hasattr(state, "_fsdp_param_groups")):
+            require_members(state, "_fsdp_param_group")
         self._groups = list(filter(None, state._fsdp_param_groups if several else [state._fsdp_param_group]))
+        for group in self._groups:
+            require_members(group, "fsdp_params post_backward reshard reduce_grads all_reduce_grads")
+            for own in group.fsdp_params[:1]:
+                require_members(own, "_module_info mesh_info offload_to_cpu")
+                require_members(own, "sharded_param _sharded_param_data reset_sharded_param")
 
     def params(self) -> Iterator[tuple[nn.Module, FsdpParam]]:
         for group in self._groups:
@@ -111,6 +119,8 @@ def fsdp_units(model: nn.Module) -> list[FsdpUnit]:
     """Those that have any parameter of this model, which may be only a part of the one that was sharded."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return []
+    require_names(["torch.distributed._composable_state:_module_state_mapping"])
+    require_members(fsdp.FSDPModule, "_get_fsdp_state")
     registered = sys.modules["torch.distributed._composable_state"]._module_state_mapping
     sharded = (module for module in list(registered) if isinstance(module, fsdp.FSDPModule))
     units, ours = map(FsdpUnit, dict.fromkeys(m._get_fsdp_state() for m in sharded)), set(model.modules())

@@ -36,6 +36,13 @@ def add_each(targets: list[Tensor], sources: list[Tensor], alpha: float) -> None
     torch._foreach_add_(targets, sources, alpha=alpha)
 
 
+def add_to_each(targets: list[Tensor], term: Tensor | float) -> None:
+    # Without `alpha`, torch would read a tensor on the host.
+    torch._foreach_add_(targets, term, alpha=1) if isinstance(term, Tensor) else torch._foreach_add_(
+        targets, term
+    )
+
+
 def scale_each(targets: list[Tensor], factor: Tensor | float) -> None:
     alike: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for target in map(local_tensor, targets):

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distopt import kernels
 from distopt.cli.user_code import Function, build_model, build_optimizer
 from distopt.plan import Plan
 from distopt.plan.plan import show_bytes
@@ -90,7 +89,7 @@ def _on_meta(factory: Function) -> nn.Module:
 
 def _machines(resolution: Resolution, device: torch.device) -> list[cluster.Machine]:
     here = cluster.Machine.here(torch.device("cpu"))
-    usable = {dtype: kernels.available(device, getattr(torch, dtype)) for dtype in here.kernels}
+    usable = cluster.usable_kernels(device)
     return [
         replace(here, host=str(p.node), local_rank=str(p.local_rank), node=str(p.node), kernels=usable)
         for p in resolution.places

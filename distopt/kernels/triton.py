@@ -1,8 +1,10 @@
 """One launch on a GPU for any number of tensors, or two for LARS and LAMB. triton_device.py has the code."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,7 @@ DTYPES = {
 }
 # Without fused multiply-adds, a GPU rounds as the interpreter does, in which the tests run.
 COMPILER_OPTIONS = {"num_warps": code.WARPS, "enable_fp_fusion": False}
+_REMEMBERED = 256
 _STATE_COLUMNS = {
     "exp_avg": code.FIRST,
     "momentum_buffer": code.FIRST,
@@ -62,6 +65,8 @@ class TritonKernel(Kernel):
 
     def __init__(self) -> None:
         self._fallback = FusedKernel()
+        self._caches: dict[Hashable, dict[str, Any]] = {}
+        """Of the latest batches that `step` was given, by their `_memory`."""
 
     def update(self, options: Options, batch: Batch, scaling: Scaling) -> None:
         check(options, batch, scaling, self.widens)
@@ -83,6 +88,9 @@ class TritonKernel(Kernel):
             self._fallback.adapt(options, trust, _widened(batch), scaling, squares)
 
     def step(self, options: Options, trust: Trust | None, batch: Batch, scaling: Scaling) -> None:
+        """An optimizer makes a new batch for each step. It is seldom in other memory than the last one."""
+        memory = None if batch.cache or batch.compact else _memory(batch)
+        batch.cache.update(self._caches.pop(memory, {}))
         check(options, batch, scaling, self.widens)
         if not batch.params:
             return
@@ -91,6 +99,21 @@ class TritonKernel(Kernel):
             self.update(options, batch, scaling)
         else:
             self.adapt(options, trust, batch, scaling, self.measure(options, trust, batch, scaling))
+        if memory and any(isinstance(value, _Table) for value in batch.cache.values()):
+            self._caches[memory] = batch.cache
+            if len(self._caches) > _REMEMBERED:
+                del self._caches[next(iter(self._caches))]
+
+
+def _memory(batch: Batch) -> Hashable:
+    """All that the checks and the table depend on. None for what has no plain memory."""
+    columns = (batch.params, batch.grads, batch.steps, batch.masters or [], *batch.state.values())
+    tensors = list(chain.from_iterable(columns))
+    try:
+        facts = (Tensor.data_ptr, Tensor.numel, Tensor.stride, attrgetter("dtype"))
+        return tuple(batch.state), tuple(map(len, columns)), *(tuple(map(fact, tensors)) for fact in facts)
+    except (RuntimeError, TypeError):
+        return None
 
 
 def _widened(batch: Batch) -> Batch:

@@ -3,6 +3,9 @@
 One formula serves all rules. Adam has both moments, Adagrad only the second, and SGD at most the first; an
 absent one has the address 0. Only the pass and the dtypes are fixed at compile time, so few variants exist,
 and the trial in `trial.py` runs the very ones that training will.
+
+Every thread works out its tensor's factors. It does so in the precision of the update, since most cards are
+64 times slower in fp64.
 """
 
 from typing import Any, NamedTuple
@@ -354,6 +357,28 @@ def _add_up(
 
 
 @triton.jit
+def _norm(square: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """The square of a norm that fits into fp32 need not."""
+    if tl.float64 == MATH:
+        norm = tl.sqrt(square)
+    else:
+        large, small = square > _wide(2.0**100), square < _wide(2.0**-100)
+        square *= tl.where(large, _wide(2.0**-128), tl.where(small, _wide(2.0**128), _wide(1.0)))
+        norm = tl.sqrt_rn(square.to(MATH)) * tl.where(large, 2.0**64, tl.where(small, 2.0**-64, 1.0)).to(MATH)
+    return norm
+
+
+@triton.jit
+def _debias(exponent: tl.tensor) -> tl.tensor:
+    """1 / (1 - exp). Near 0 the difference would lose its digits, so there it comes from the series."""
+    series = _number(1.0, exponent.dtype)
+    for order in tl.static_range(16 if exponent.dtype == tl.float64 else 9, 1, -1):
+        series = 1 + exponent * series * _number(1 / order, exponent.dtype)
+    difference = tl.where(exponent > -0.5, -exponent * series, 1 - tl.exp(exponent))
+    return _divide(_number(1.0, exponent.dtype), difference)
+
+
+@triton.jit
 def _trust_ratio(
     squares: tl.tensor,
     is_lars: tl.tensor,
@@ -363,11 +388,11 @@ def _trust_ratio(
     eps: tl.tensor,
     clips: tl.tensor,
 ) -> tl.tensor:
-    w_norm, other_norm = tl.sqrt(tl.load(squares)), tl.sqrt(tl.load(squares + 1))
-    ratio = coeff * w_norm / (tl.where(is_lars, other_norm + decay * w_norm, other_norm) + eps)
+    w_norm, other_norm = _norm(tl.load(squares), lr.dtype), _norm(tl.load(squares + 1), lr.dtype)
+    ratio = _divide(coeff * w_norm, tl.where(is_lars, other_norm + decay * w_norm, other_norm) + eps)
     ratio = tl.where((w_norm == 0) | (other_norm == 0), 1.0, ratio)
     if clips != 0:
-        ratio = tl.where(is_lars, tl.where(lr == 0, 1.0, ratio / lr), ratio)
+        ratio = tl.where(is_lars, tl.where(lr == 0, 1.0, _divide(ratio, lr)), ratio)
         ratio = tl.where(ratio > 1, 1.0, ratio)
     return ratio
 
@@ -379,9 +404,14 @@ def _wide(number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _number(number: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    return _wide(number).to(MATH)
+
+
+@triton.jit
 def _read(address: tl.tensor, DTYPE: tl.constexpr, otherwise: tl.tensor) -> tl.tensor:
     value = tl.load(address.to(tl.int64).to(tl.pointer_type(DTYPE)), address != 0, other=0.0)
-    return tl.where(address != 0, value.to(tl.float64), _wide(otherwise))
+    return tl.where(address != 0, value, _number(otherwise, DTYPE))
 
 
 _WHOLE_NUMBERS = ["tensors", "lr_at", "scale_at", "skip_at", "nesterov", "adapts", "clips", "lr_in_momentum"]
@@ -434,34 +464,40 @@ def run(
     start = (tl.program_id(0) - tl.load(row + FIRST_BLOCK)) * BLOCK
     count = tl.minimum(tl.load(row + NUMEL) - start, BLOCK).to(tl.int32)
 
-    t = _read(tl.load(row + STEP), tl.float32, 0.0)
-    rate = _read(lr_at, tl.float64, lr)
-    rate = tl.where(t <= _wide(warmup_steps), rate * _wide(warmup_multiplier), rate)
-    rate /= 1 + (t - 1) * _wide(lr_decay)
-    before_momentum, after_momentum = _wide(1.0), rate
+    MATH: tl.constexpr = tl.float64 if tl.float64 == STATE else tl.float32
+    t = _read(tl.load(row + STEP), tl.float32, 0.0).to(MATH)
+    rate = _read(lr_at, tl.float64, lr).to(MATH)
+    rate = tl.where(t <= _number(warmup_steps, MATH), rate * _number(warmup_multiplier, MATH), rate)
+    rate = _divide(rate, 1 + (t - 1) * _number(lr_decay, MATH))
+    before_momentum, after_momentum = _number(1.0, MATH), rate
     if PASS == ADAPT:
         is_lars = tl.load(row + SECOND) == 0
         ratio = _trust_ratio(
-            squares + 2 * tensor, is_lars, rate, _wide(coeff), _wide(decay), _wide(trust_eps), clips
+            squares + 2 * tensor,
+            is_lars,
+            rate,
+            _number(coeff, MATH),
+            _number(decay, MATH),
+            _number(trust_eps, MATH),
+            clips,
         )
         ratio = tl.where(adapts != 0, ratio, 1.0)
         before_momentum = tl.where(lr_in_momentum != 0, rate * ratio, ratio)
         after_momentum = tl.where(is_lars, tl.where(lr_in_momentum != 0, 1.0, rate), rate * ratio)
 
-    MATH: tl.constexpr = tl.float64 if tl.float64 == STATE else tl.float32
     f = Factors(
-        (_read(scale_at, tl.float32, 1.0) * _wide(sign)).to(MATH),
-        _wide(decay).to(MATH),
-        (1 - rate * _wide(decoupled_decay)).to(MATH),
-        _wide(keep1).to(MATH),
+        _read(scale_at, tl.float32, 1.0).to(MATH) * _number(sign, MATH),
+        _number(decay, MATH),
+        1 - rate * _number(decoupled_decay, MATH),
+        _number(keep1, MATH),
         tl.where(t == 1, _wide(first_take1), _wide(take1)).to(MATH),
-        _wide(keep2).to(MATH),
-        _wide(take2).to(MATH),
-        (1 / (1 - tl.exp(t * _wide(log_beta1)))).to(MATH),
-        tl.sqrt(1 / (1 - tl.exp(t * _wide(log_beta2)))).to(MATH),
-        _wide(eps).to(MATH),
-        before_momentum.to(MATH),
-        after_momentum.to(MATH),
+        _number(keep2, MATH),
+        _number(take2, MATH),
+        _debias(t * _number(log_beta1, MATH)),
+        _root(_debias(t * _number(log_beta2, MATH))),
+        _number(eps, MATH),
+        before_momentum,
+        after_momentum,
         nesterov != 0,
         t,
     )

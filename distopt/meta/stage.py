@@ -127,7 +127,7 @@ class Update(Protocol):
 
     @property
     def skip(self) -> Tensor | None:
-        """On an accelerator it may be a flag. If that is 1, the update was skipped: change nothing."""
+        """Where a stage may skip, this is a flag. If that is 1, the update was skipped: change nothing."""
 
 
 class Outcome(Protocol):

@@ -1,5 +1,6 @@
 """From a policy and parameter shapes to buckets, owners and predicted bytes. No torch, no processes."""
 
+from distopt.plan.flow import Flow, Portion, portions_of
 from distopt.plan.layout import BucketPlan, ParamSpec, Piece, Setting, Slot, make_buckets
 from distopt.plan.ownership import Ownership
 from distopt.plan.plan import Plan
@@ -21,11 +22,13 @@ __all__ = [
     "Cause",
     "Consumer",
     "ElementState",
+    "Flow",
     "Ownership",
     "ParamSpec",
     "Piece",
     "Plan",
     "Policy",
+    "Portion",
     "Residence",
     "Schedule",
     "Setting",
@@ -35,4 +38,5 @@ __all__ = [
     "Timing",
     "Wire",
     "make_buckets",
+    "portions_of",
 ]

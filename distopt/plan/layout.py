@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from distopt.plan.storage import MASTER, Columns, Residence
 from distopt.plan.wire import ALIGN, ITEM_BYTES, Wire
 
 _PLAIN = Wire()
+# No portion need be a smaller part of the gradient than this, so a large model keeps large messages.
+_LEAST_PORTION = 1 / 128
 
 
 class BlockPlace(NamedTuple):
@@ -95,6 +97,8 @@ class Setting:
     transport: str
     """A value of the strategy's key, other than `auto`."""
     backend: str = "gloo"
+    kernel_widens: bool = True
+    """The update reads a gradient that is narrower than the masters as it is, without a copy."""
 
     @property
     def direct(self) -> bool:
@@ -164,6 +168,18 @@ class BucketPlan:
     """If there is one, ranks are counted among its `reducers`, here and in `cuts`."""
     gradients: Wire = _PLAIN
     weights: Wire = _PLAIN
+    portions: int = 1
+    """In how many a gradient that is too large for the scratch buffers passes through them."""
+
+    @property
+    def sum_dtype(self) -> str:
+        """Of the reduced gradient."""
+        return self.state_dtype if self.consumed else self.dtype
+
+    @property
+    def staged(self) -> bool:
+        """Whether the gradient is packed into scratch. If not, it is summed in the memory where it stays."""
+        return (self.sharded and self.consumed) or self.wire_dtype != self.sum_dtype
 
     @property
     def alignment(self) -> int:
@@ -173,6 +189,10 @@ class BucketPlan:
     @property
     def size(self) -> int:
         return self.cuts[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_BYTES[self.dtype]
 
     def owned(self, rank: int) -> tuple[int, int]:
         position = rank % (len(self.cuts) - 1)
@@ -205,12 +225,22 @@ def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -
     """
     dealers: dict[tuple, Dealer] = {}
     buckets, burdens = [], _burdens(specs) if policy.ownership.by_compute else {}
+    totals = Counter[int]()
+    for spec in specs:
+        totals[spec.cohort] += spec.room * ITEM_BYTES[spec.dtype]
     for members in _members(specs, setting.bucket_bytes):
         first = specs[members[0]]
         own = policy.ownership.among(first.spread.reducers(0)) if first.spread else policy.ownership
         if (key := (first.cohort, first.frozen, first.spread)) not in dealers:
             dealers[key] = Dealer((own.shares or [1] * own.size)[: own.owners])
-        buckets.append(_bucket(members, specs, policy, own, setting, dealers[key], burdens))
+        bucket = _bucket(members, specs, policy, own, setting, dealers[key], burdens)
+        limit = max(setting.bucket_bytes, totals[first.cohort] * _LEAST_PORTION)
+        # A bucket of small tensors stays under twice the limit. A direct transport has chunks of its own.
+        oversized = len(members) == 1 and bucket.nbytes >= 2 * limit > 0
+        if oversized and not (setting.direct or bucket.sparse or bucket.block or bucket.local):
+            most = max(1, bucket.size // bucket.alignment // own.owners)
+            bucket = replace(bucket, portions=min(math.ceil(bucket.nbytes / limit), most))
+        buckets.append(bucket)
     return sorted(buckets, key=lambda bucket: (bucket.local, -min(slot.param for slot in bucket.slots)))
 
 

@@ -64,7 +64,7 @@ class Plan:
 
     @cached_property
     def _memory(self) -> Memory:
-        return Memory(self._buckets, self._specs, self._policy)
+        return Memory(self._buckets, self._specs, self._policy, self._setting)
 
     @property
     def state_bytes(self) -> tuple[int, ...]:
@@ -75,6 +75,21 @@ class Plan:
     def host_bytes(self) -> tuple[int, ...]:
         """What `offload` keeps on each rank's host: the state, and pinned gradients and weights."""
         return self._memory.on_host
+
+    @property
+    def pinned_bytes(self) -> tuple[int, ...]:
+        """The part of `host_bytes` that is pinned."""
+        return self._memory.pinned
+
+    @property
+    def gradient_bytes(self) -> tuple[int, ...]:
+        """The memory on each rank's device in which dense gradients wait for the update."""
+        return self._memory.gradients
+
+    @property
+    def scratch_bytes(self) -> tuple[int, ...]:
+        """The buffers on each rank's device through which gradients pass on their way to the other ranks."""
+        return self._memory.scratch
 
     @property
     def unsharded_state_bytes(self) -> int:
@@ -135,7 +150,16 @@ class Plan:
         return names
 
     def __repr__(self) -> str:
-        lines = [*self._heading, "", *self._summary(), "", *self._table(), "", self._traffic()]
+        lines = [
+            *self._heading,
+            "",
+            *self._summary(),
+            "",
+            *self._table(),
+            "",
+            *self._beside_state(),
+            self._traffic(),
+        ]
         return "\n".join(lines + [f"note: {note}" for note in self._notes])
 
     def _summary(self) -> list[str]:
@@ -174,9 +198,8 @@ class Plan:
         layout = "{:>6}  {:>7}  {:>10}  {:>16}" + ("  {:>12}" if any(self.host_bytes) else "")
         lines = [layout.format(*row) for row in rows]
         if any(self.host_bytes):
-            lines.append(
-                "`state` is what stays on the device. The host also has pinned gradients and weights."
-            )
+            pinned = show_bytes(max(self.pinned_bytes))
+            lines.append(f"`state` is what stays on the device. On a host, up to {pinned} is pinned.")
         if len(self._ranks) > _LISTED:
             most = show_bytes(max(self.state_bytes[_LISTED:]))
             lines.append(f"  {format_ranks(self._ranks[_LISTED:])}: at most {most} of state each")
@@ -185,6 +208,12 @@ class Plan:
         if self._policy.split and not sharded:
             return lines
         return [*lines, f"Unsharded, each rank would hold {show_bytes(self.unsharded_state_bytes)} of state."]
+
+    def _beside_state(self) -> Iterator[str]:
+        gradients, scratch = (show_bytes(max(own)) for own in (self.gradient_bytes, self.scratch_bytes))
+        yield f"Beside its state, a rank keeps up to {gradients} of gradients and {scratch} of scratch."
+        if self._setting.direct and any(self.scratch_bytes):
+            yield "Large gradients are sent from where they lie, so most of that scratch is never touched."
 
     def _traffic(self) -> str:
         ddp = 0

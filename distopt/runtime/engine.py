@@ -257,8 +257,7 @@ class Engine:
         stepper.update(hyper, verdict, flush, options)
         if self.progress.result.weight:
             self._view.hold(None)
-        # On an accelerator, to learn whether the update was applied would make the host wait.
-        if self.chain.after_update or self.context.device.type == "cpu":
+        if self.chain.after_update or self.progress.result.is_known:
             self.progress.learn()
         return verdict, complaint
 

@@ -5,6 +5,7 @@ Each collective is ordered after the work on the current stream, and `wait` orde
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,9 @@ from distopt.transport.base import Awaitable, Pending, Transport
 from distopt.transport.group import Group
 from distopt.transport.spans import Range, Spans
 from distopt.transport.steps import Steps
+
+AVERAGING = {"nccl"}
+"""These back ends can divide by the number of ranks as they add, which saves a pass over the data."""
 
 
 def _even(cuts: Sequence[int]) -> bool:
@@ -35,12 +39,16 @@ class Collective(Transport):
         super().__init__(group)
         self.overlaps = group.backend != "gloo"
 
-    def _weigh(self, flat: Tensor, factors: Sequence[float]) -> None:
-        factor = factors[self.group.rank]
+    def _weigh(self, flat: Tensor, factors: Sequence[float]) -> Any:
+        """Returns the operation that completes the weighted sum."""
+        group, factor = self.group, factors[self.group.rank]
         if factor == 0:
             flat.zero_()
         elif factor != 1:
+            if group.backend in AVERAGING and factors.count(1 / group.size) == group.size:
+                return dist.ReduceOp.AVG
             flat.mul_(factor)
+        return dist.ReduceOp.SUM
 
     def summing(
         self,
@@ -52,16 +60,16 @@ class Collective(Transport):
         measured: Sequence[Range] = (),
     ) -> Steps[None]:
         group, flat = self.group, data.flat
-        self._weigh(flat, factors)
+        op = self._weigh(flat, factors)
         # NCCL allows the result to be the rank's own part of the input.
         result = flat[cuts[group.rank] : cuts[group.rank + 1]]
         if out is not None and _even(cuts):
             result = out if out.dtype == flat.dtype else result
-            messages = [group.start(what, reduce_scatter_single, result, flat)]
+            messages = [group.start(what, reduce_scatter_single, result, flat, op)]
         elif out is not None and (parts := _parts(flat, cuts)) is not None:
-            messages = [group.start(what, dist.reduce, part, group_dst=owner) for owner, part in parts]
+            messages = [group.start(what, dist.reduce, part, op=op, group_dst=owner) for owner, part in parts]
         else:
-            messages = [group.start(what, dist.all_reduce, flat)] if flat.numel() else []
+            messages = [group.start(what, dist.all_reduce, flat, op)] if flat.numel() else []
         yield
         Pending(messages).wait()
         if out is not None and result is not out:

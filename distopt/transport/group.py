@@ -17,7 +17,7 @@ from distopt._compat.distributed import LAZY_GLOO, default_store, environment, i
 from distopt.errors import CommunicationError
 from distopt.transport import interface
 from distopt.transport.pipes import Pipes
-from distopt.transport.rendezvous import fresh_name, may_be_restarted
+from distopt.transport.rendezvous import bound, fresh_name, may_be_restarted
 
 _created: Counter[tuple[int, ...]] = Counter()
 _GREETING_TAG, _UNUSED_TAG = 98, 99
@@ -51,7 +51,7 @@ class Group:
     """The same ranks as a user's group, with connections of their own. `rank` is a position among them.
 
     Without `mesh`, a rank talks to few of the others, so a large Gloo group connects only those that do.
-    `options` are those of the user's NCCL group.
+    `options` are those of the user's NCCL group, and `device` is the model's.
     """
 
     def __init__(
@@ -62,9 +62,10 @@ class Group:
         timeout_s: float,
         mesh: bool = True,
         options: Any = None,
+        device: torch.device | None = None,
     ) -> None:
         self.ranks, self.rank, self.size = list(ranks), rank, len(ranks)
-        self.backend, self.timeout_s, self.options = backend, timeout_s, options
+        self.backend, self.timeout_s, self.options, self.device = backend, timeout_s, options, device
         self.mesh, self.lazy = mesh, not mesh and backend == "gloo" and self.size > MESH_RANKS
         self._connected: set[int] = set()
         self.handle: Any = None
@@ -82,7 +83,9 @@ class Group:
         if may_be_restarted():
             name = "distopt-" + fresh_name(store, name, self.rank, self.size, self.timeout_s)
         if self.backend != "gloo":
-            self.handle = new_named_group(self.ranks, self.backend, name, timeout, self.options)
+            self.handle = new_named_group(
+                self.ranks, self.backend, name, timeout, self.options, bound(self.device)
+            )
             return
         settings = interface.gloo_settings(store, name, self.rank == self.size - 1, timeout)
         with environment(settings | {LAZY_GLOO: str(int(self.lazy))}), _patient_threads():
@@ -92,7 +95,9 @@ class Group:
         """Collective among those ranks. A group of them that is otherwise like this one."""
         chosen = range(self.size)[members] if isinstance(members, slice) else members
         ranks, own = [self.ranks[member] for member in chosen], self.ranks[self.rank]
-        return Group(ranks, ranks.index(own), self.backend, self.timeout_s, self.mesh, self.options)
+        return Group(
+            ranks, ranks.index(own), self.backend, self.timeout_s, self.mesh, self.options, self.device
+        )
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:

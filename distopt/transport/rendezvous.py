@@ -44,14 +44,19 @@ def fresh_name(store: dist.Store, topic: str, rank: int, size: int, timeout_s: f
     return token
 
 
-def start_default_group(backend: str) -> None:
+def bound(device: torch.device | None) -> torch.device | None:
+    """As the `device_id` of a group, which only an accelerator can be."""
+    return None if device is None or device.type == "cpu" else device
+
+
+def start_default_group(backend: str, device: torch.device | None = None) -> None:
     store, rank, size = next(dist.rendezvous("env://"))
     if may_be_restarted():
         store = dist.PrefixStore(
             fresh_name(store, "distopt", rank, size, store.timeout.total_seconds()), store
         )
     with environment(gloo_settings(store, "distopt", rank == size - 1, store.timeout)):
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound(device))
 
 
 def end_default_group_at_exit(device: torch.device) -> None:

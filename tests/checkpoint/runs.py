@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distopt
+from tests.places import is_simulated, own_device
 from tests.ranks import rank, world
 from tests.runtime.oracle import FORWARD, OPTIMIZERS, OVERLAP, SMALL_BUCKETS, STAGE_2
 
@@ -19,7 +20,7 @@ class Zoo(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(3, 7, 3, dtype=dtype).to(memory_format=order)
         self.norm = nn.BatchNorm1d(7, dtype=dtype)
-        self.table = nn.Embedding(23, 7, sparse=sparse, dtype=dtype)
+        self.table = nn.Embedding(23, 7, sparse=sparse and not is_simulated(), dtype=dtype)
         self.frozen = nn.Linear(7, 7, dtype=dtype).requires_grad_(False)
         self.wide = nn.Linear(7, 33, dtype=dtype)
         self.tied = nn.Linear(7, 33, dtype=dtype)
@@ -30,6 +31,7 @@ class Zoo(nn.Module):
         self.empty = nn.Parameter(torch.ones(0, 3, dtype=dtype))
         self.wave = nn.Parameter(torch.randn(9, 11, dtype=torch.complex64 if complex_ else dtype))
         self.calls = 0
+        self.to(own_device())
 
     def get_extra_state(self):
         return {"calls": self.calls}
@@ -39,10 +41,13 @@ class Zoo(nn.Module):
 
     def forward(self, late):
         self.calls += 1
-        x = self.conv(torch.randn(4, 3, 3, 3).to(self.gain.dtype)).flatten(1)
-        x = self.frozen(self.norm(x) + self.table(torch.randint(23, (4,))))
-        x = nn.functional.dropout(self.wide(x) * self.tied(x).tanh(), 0.3) * self.gain
-        loss = x.float().square().mean() + self.empty.sum() + (self.wave * torch.rand(9, 11)).abs().mean()
+        device = self.gain.device  # All that is random comes from the host's generator.
+        x = self.conv(torch.randn(4, 3, 3, 3).to(self.gain)).flatten(1)
+        x = self.frozen(self.norm(x) + self.table(torch.randint(23, (4,)).to(device)))
+        mask = nn.functional.dropout(torch.ones(4, 33, dtype=x.dtype), 0.3).to(device)
+        x = self.wide(x) * self.tied(x).tanh() * mask * self.gain
+        waves = self.wave * torch.rand(9, 11).to(device)
+        loss = x.float().square().mean() + self.empty.sum() + waves.abs().mean()
         return loss + self.late(x).float().square().mean() if late else loss
 
 
@@ -186,7 +191,7 @@ class Run:
 
 def assert_identical(ours, theirs, where=""):
     if isinstance(theirs, torch.Tensor):
-        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs), f"{where} differs"
+        assert ours.dtype == theirs.dtype and torch.equal(ours.cpu(), theirs.cpu()), f"{where} differs"
     elif isinstance(theirs, dict):
         assert ours.keys() == theirs.keys(), where
         for key in theirs:

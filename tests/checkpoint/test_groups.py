@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from tests.checkpoint.runs import BF16, MASTERS, SHARDED, Run, assert_identical
 from tests.checkpoint.test_state_dict import through_a_file
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_devices, rank
 
 GROUPS = {"sharded": {"group_size": 2}}
 SETUPS = {
@@ -31,7 +31,7 @@ def on_last_rank(run):
     return copy.deepcopy((run.module.state_dict(), run.optimizer.state_dict())) if rank() == 3 else None
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("setup", SETUPS)
 def test_each_element_is_written_once_and_loads_into_other_layouts_and_back(setup, tmp_path):
     first = Run(**SETUPS[setup]).train(2)
@@ -49,7 +49,7 @@ def test_each_element_is_written_once_and_loads_into_other_layouts_and_back(setu
     assert_identical(second.train(1).everything(), expected)
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("setup", ["masters", "unknown"])
 def test_state_dicts_resume_by_rank_and_through_torchs_checkpoints(setup, tmp_path):
     first = Run(**SETUPS[setup]).train(2)

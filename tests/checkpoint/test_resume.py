@@ -23,7 +23,7 @@ from tests.checkpoint.runs import (
     Zoo,
     assert_identical,
 )
-from tests.ranks import on_ranks, rank, run, world
+from tests.ranks import each_device, on_devices, rank, run, world
 from tests.runtime.oracle import (
     FORWARD,
     OPTIMIZERS,
@@ -37,7 +37,7 @@ from tests.runtime.oracle import (
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("setup", SETUPS | APART)
 def test_a_resumed_run_is_bit_identical(setup, tmp_path):
     options = (SETUPS | APART)[setup]
@@ -55,7 +55,8 @@ def test_a_resumed_run_is_bit_identical(setup, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-def test_three_ranks_resume_on_two_one_and_four_like_one_plain_process(optimizer, tmp_path):
+@each_device
+def test_three_ranks_resume_on_two_one_and_four_like_one_plain_process(on, optimizer, tmp_path):
     def save():
         pair = Pair(STAGE_2, optimizer)
         pair.train()
@@ -70,18 +71,19 @@ def test_three_ranks_resume_on_two_one_and_four_like_one_plain_process(optimizer
         assert loaded.extra == {"epoch": 5} and loaded.rank_extra == (rank() if world() == 3 else None)
         pair.train(start=3)
 
-    weights, state = run(3, save)[0]
-    run(2, lambda: resume(FORWARD | {"bucket_mb": 1, "kernel": "foreach"}))
-    run(1, lambda: resume({"kernel": "reference"}))
-    run(4, lambda: resume(SHARDED | {"ranks": {1: {"sharded": {"share": 3}}}}))
-    run(3, lambda: resume({}))
+    weights, state = run(3, save, on=on)[0]
+    run(2, lambda: resume(FORWARD | {"bucket_mb": 1, "kernel": "foreach"}), on=on)
+    run(1, lambda: resume({"kernel": "reference"}), on=on)
+    run(4, lambda: resume(SHARDED | {"ranks": {1: {"sharded": {"share": 3}}}}), on=on)
+    run(3, lambda: resume({}), on=on)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "setup", ["stage2", "masters", "mirror", "sparse", "unknown-masters", "several", "ema", "unknown-ema"]
 )
-def test_every_bit_arrives_in_another_plan_and_memory_format(setup, tmp_path):
+@each_device
+def test_every_bit_arrives_in_another_plan_and_memory_format(on, setup, tmp_path):
     options = SETUPS[setup]
     with_state = {key: value for key, value in options["strategy"].items() if key in ("precision", "ema")}
 
@@ -98,14 +100,14 @@ def test_every_bit_arrives_in_another_plan_and_memory_format(setup, tmp_path):
         assert_identical(second.whole(), expected)
         second.train(1).optimizer.check_replicas()
 
-    expected = run(3, save)[0]
-    run(2, lambda: load(SHARDED | {"bucket_mb": 0.0005}, torch.contiguous_format))
-    run(2, lambda: load(MIRROR, torch.channels_last))
-    run(3, lambda: load(NO_SHARE | {"bucket_mb": 1}, torch.contiguous_format))
-    run(1, lambda: load({}, torch.contiguous_format))
+    expected = run(3, save, on=on)[0]
+    run(2, lambda: load(SHARDED | {"bucket_mb": 0.0005}, torch.contiguous_format), on=on)
+    run(2, lambda: load(MIRROR, torch.channels_last), on=on)
+    run(3, lambda: load(NO_SHARE | {"bucket_mb": 1}, torch.contiguous_format), on=on)
+    run(1, lambda: load({}, torch.contiguous_format), on=on)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("setup", ["masters", "unknown-masters"])
 def test_a_layer_that_was_thawed_keeps_its_state(setup, tmp_path):
     first = Run(**SETUPS[setup]).train(1)
@@ -118,7 +120,7 @@ def test_a_layer_that_was_thawed_keeps_its_state(setup, tmp_path):
     assert_identical(second.train(2).everything(), expected)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_masters_can_be_turned_on_and_off(tmp_path):
     with_masters, without = Run(SHARDED | MASTERS, **BF16).train(), Run(SHARDED, **BF16, seed=1)
     expected = with_masters.whole()
@@ -127,10 +129,10 @@ def test_masters_can_be_turned_on_and_off(tmp_path):
     key = [name for name, _ in without.module.named_parameters()].index("wide.weight")
     entry = with_masters.whole()["state"][key]
     assert torch.equal(entry["exp_avg"], expected["state"][key]["exp_avg"].bfloat16().float())
-    assert torch.equal(entry["master_weight"], expected["model"]["wide.weight"].float())
+    assert torch.equal(entry["master_weight"].cpu(), expected["model"]["wide.weight"].float().cpu())
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_state_follows_the_name_and_added_groups_resume(tmp_path):
     def start(order, added):
         model = build(seed=order)
@@ -159,7 +161,8 @@ def test_state_follows_the_name_and_added_groups_resume(tmp_path):
     assert_identical(other[0].state_dict(), model.state_dict())
 
 
-def test_drifted_replicas_are_averaged_where_they_cannot_stay_apart(tmp_path):
+@each_device
+def test_drifted_replicas_are_averaged_where_they_cannot_stay_apart(on, tmp_path):
     def save():
         first = Run({"local_sgd": {"steps": 4}}, "sgd").train()
         first.save(tmp_path)
@@ -169,26 +172,27 @@ def test_drifted_replicas_are_averaged_where_they_cannot_stay_apart(tmp_path):
         second = Run(strategy, "sgd", seed=1)
         second.load(distopt.latest(tmp_path))
         assert_replicas_identical(second.module)
-        torch.testing.assert_close(second.module.wide.weight, sum(weights) / 3)
-        assert torch.equal(second.module.never.weight, saved[0]["model"]["never.weight"])
+        torch.testing.assert_close(second.module.wide.weight.cpu(), sum(weights) / 3)
+        assert torch.equal(second.module.never.weight.cpu(), saved[0]["model"]["never.weight"])
 
-    saved = run(3, save)
+    saved = run(3, save, on=on)
     weights = [own["model"]["wide.weight"] for own in saved]
     assert not torch.equal(*weights[:2])
-    run(3, lambda: load(SHARDED))
-    run(2, lambda: load({"local_sgd": {"steps": 4}}))
+    run(3, lambda: load(SHARDED), on=on)
+    run(2, lambda: load({"local_sgd": {"steps": 4}}), on=on)
 
 
-def test_parameters_that_each_rank_has_for_itself_need_the_same_world_size(tmp_path):
+@each_device
+def test_parameters_that_each_rank_has_for_itself_need_the_same_world_size(on, tmp_path):
     def load():
         with pytest.raises(distopt.CheckpointError, match=r"its own conv\.weight.*on 2 ranks"):
             Run(**APART["ignored"]).load(path)
 
-    path = run(2, lambda: Run(**APART["ignored"]).train().save(tmp_path))[0]
-    run(3, load)
+    path = run(2, lambda: Run(**APART["ignored"]).train().save(tmp_path), on=on)[0]
+    run(3, load, on=on)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_loading_while_grad_is_set_and_under_a_scheduler_built_later(tmp_path):
     first = Run().train()
     path = first.save(tmp_path)
@@ -209,7 +213,7 @@ def test_loading_while_grad_is_set_and_under_a_scheduler_built_later(tmp_path):
     assert_identical(dict(model.state_dict()), expected["model"])
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_random_states_of_python_and_numpy_can_be_extras(tmp_path):
     pair = Pair()
     pair.optimizer.param_groups[0]["lr"] = np.cos(1.0)
@@ -224,7 +228,7 @@ def test_random_states_of_python_and_numpy_can_be_extras(tmp_path):
     assert pair.optimizer.param_groups[0]["lr"] == np.cos(1.0)
 
 
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("strategy", [{}, SHARDED], ids=["plain", "sharded"])
 def test_each_rank_writes_an_equal_part_and_nothing_twice(strategy, tmp_path):
     model = nn.Sequential(nn.Linear(600, 600), nn.Linear(600, 100))
@@ -237,7 +241,7 @@ def test_each_rank_writes_an_equal_part_and_nothing_twice(strategy, tmp_path):
     assert len(sizes) == 3 and all(0.9 * part < size < 1.1 * part for size in sizes), sizes
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_torch_reads_a_checkpoint_by_itself(tmp_path):
     first = Run().train()
     path, expected = first.save(tmp_path), first.whole()

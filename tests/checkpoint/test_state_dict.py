@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import distopt
 from distopt.runtime.shard import boxes
 from tests.checkpoint.runs import APART, MIRROR, SETUPS, SHARDED, Run, Zoo, assert_identical
-from tests.ranks import on_ranks, rank, run, world
+from tests.ranks import each_device, on_devices, rank, run, world
 from tests.runtime.oracle import OPTIMIZERS, SMALL_BUCKETS, STAGE_2, Pair, build, everyones, loss_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -44,7 +44,7 @@ def moved(value):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("setup", [*LAYOUTS, *APART])
 def test_each_rank_resumes_from_its_own_state_dict(setup):
     first = Run(**ALL[setup]).train()
@@ -61,7 +61,7 @@ def test_each_rank_resumes_from_its_own_state_dict(setup):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("setup", LAYOUTS)
 def test_a_consolidated_state_dict_resumes_on_every_rank(setup):
     first = Run(**SETUPS[setup]).train()
@@ -77,7 +77,7 @@ def test_a_consolidated_state_dict_resumes_on_every_rank(setup):
     assert_identical(result, expected)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("setup", [name for name in LAYOUTS if name != "several"])
 def test_a_consolidated_state_dict_loads_into_the_plain_optimizer(setup):
     options = {key: value for key, value in SETUPS[setup].items() if key in ("dtype", "sparse", "complex_")}
@@ -93,7 +93,7 @@ def test_a_consolidated_state_dict_loads_into_the_plain_optimizer(setup):
     assert not torch.equal(model.never.weight, before)
 
 
-@on_ranks(1, 3)
+@on_devices(1, 3)
 @pytest.mark.parametrize("optimizer", MAKE)
 def test_switching_from_torch_optim_and_back(optimizer):
     def plain_steps(model, plain, steps):
@@ -114,7 +114,7 @@ def test_switching_from_torch_optim_and_back(optimizer):
     if rank() == world() - 1:
         ours, theirs = pair.optimizer.state_dict(), pair.plain.state_dict()
         assert ours["param_groups"] == theirs["param_groups"]
-        torch.testing.assert_close(ours["state"], theirs["state"])
+        torch.testing.assert_close(ours["state"], theirs["state"], check_device=False)
         model = build()
         model.load_state_dict(pair.module.state_dict())
         plain = MAKE[optimizer](model.parameters())
@@ -124,7 +124,7 @@ def test_switching_from_torch_optim_and_back(optimizer):
         torch.testing.assert_close(model.state_dict(), pair.reference.state_dict())
 
 
-@on_ranks(1, 3)
+@on_devices(1, 3)
 @pytest.mark.parametrize("optimizer", MAKE)
 def test_wrap_takes_over_the_state_that_the_optimizer_has(optimizer):
     def warm(params):
@@ -152,7 +152,7 @@ def _peer(name, params, **options):
     return OSS(list(params), optim=options.pop("optimizer_class"), **options)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("peer", ["zero", "fairscale"])
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_switching_from_a_sharded_peer_and_back(peer, optimizer):
@@ -183,7 +183,7 @@ def test_switching_from_a_sharded_peer_and_back(peer, optimizer):
     torch.testing.assert_close(model.state_dict(), pair.reference.state_dict())
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("setup", ["stage1", "no-share", "masters", "unknown-sharded", "several"])
 def test_one_ranks_shard_is_never_taken_for_the_whole(setup):
     first = Run(**SETUPS[setup]).train()
@@ -201,7 +201,7 @@ def test_one_ranks_shard_is_never_taken_for_the_whole(setup):
         assert_identical(first.everything(), before)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_state_dict_that_does_not_fit_changes_nothing():
     first = Run().train()
     before, good = first.everything(), first.whole()
@@ -234,7 +234,7 @@ def dcp_load(second, path, **options):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("setup", [name for name in (*LAYOUTS, *APART) if name != "stage2"])
 def test_torchs_distributed_checkpoint_resumes_bit_for_bit(setup, tmp_path):
     first = Run(**ALL[setup]).train()
@@ -253,7 +253,8 @@ def test_torchs_distributed_checkpoint_resumes_bit_for_bit(setup, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", ["overlap", "masters", "mirror", "loss-scale", "unknown-sharded"])
-def test_torchs_distributed_checkpoint_loads_on_another_world_size(setup, tmp_path):
+@each_device
+def test_torchs_distributed_checkpoint_loads_on_another_world_size(on, setup, tmp_path):
     options = SETUPS[setup]
     stages = {
         key: value for key, value in options["strategy"].items() if key in ("precision", "skip_nonfinite")
@@ -270,13 +271,13 @@ def test_torchs_distributed_checkpoint_loads_on_another_world_size(setup, tmp_pa
         dcp_save(first, tmp_path / "three")
         return first.whole()
 
-    expected = run(3, save)[0]
-    run(1, lambda: go_on({}, "three", "one"))
-    run(2, lambda: go_on(MIRROR, "one", "two"))
-    run(3, lambda: go_on(SHARDED, "two", "again"))
+    expected = run(3, save, on=on)[0]
+    run(1, lambda: go_on({}, "three", "one"), on=on)
+    run(2, lambda: go_on(MIRROR, "one", "two"), on=on)
+    run(3, lambda: go_on(SHARDED, "two", "again"), on=on)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_torchs_async_save_and_the_optimizer_as_a_stateful(tmp_path):
     first = Run(**SETUPS["several"]).train()
     expected = first.everything()["state"]
@@ -289,7 +290,7 @@ def test_torchs_async_save_and_the_optimizer_as_a_stateful(tmp_path):
     assert_identical(second.everything()["state"], expected)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_distributed_checkpoint_of_plain_adamw_loads_and_so_does_the_reverse(tmp_path):
     class Plain:
         def __init__(self, model, optimizer):
@@ -307,7 +308,7 @@ def test_a_distributed_checkpoint_of_plain_adamw_loads_and_so_does_the_reverse(t
     torch.testing.assert_close(plain.optimizer.state_dict()["state"], pair.plain.state_dict()["state"])
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop"])
 def test_set_state_dict_takes_a_full_state_dict(optimizer):
     pair = Pair(SHARDED, MAKE[optimizer])
@@ -321,7 +322,7 @@ def test_set_state_dict_takes_a_full_state_dict(optimizer):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="it looks up every key of a live entry, as documented")
-@on_ranks(2)
+@on_devices(2)
 def test_torchs_flat_keys(tmp_path):
     pair, other = Pair(SHARDED, "adamw"), Pair(SMALL_BUCKETS | STAGE_2, "adamw", model=build(seed=1))
     pair.train(2)

@@ -1,6 +1,5 @@
 """docs/migration.md: each "before" and its "after" train alike, and the old checkpoint comes along."""
 
-import importlib.util
 import sys
 from pathlib import Path
 
@@ -10,8 +9,9 @@ import torch.distributed as dist
 from click.testing import CliRunner
 
 from distopt.cli import main
+from launch.run import DEEPSPEED_FOLDER
 from tests.docs.examples import find, runs
-from tests.launch.commands import torchrun
+from tests.launch.commands import ROOT, torchrun
 from tests.ranks import on_ranks, rank, run
 from tests.runtime.oracle import Layerwise, assert_same_weights, build, loss_of
 
@@ -111,7 +111,7 @@ def test_the_converted_deepspeed_config(config, command, shown, after, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="deepspeed is not installed")
+@pytest.mark.skipif(not (ROOT / DEEPSPEED_FOLDER).is_dir(), reason="`launch/run.py test` installs DeepSpeed")
 @runs(PAGE, before="deepspeed.initialize", export="safe_get_full", **DEEPSPEED)
 def test_deepspeed_itself(config, command, before, export, after, tmp_path, monkeypatch):
     """In processes of its own, since importing it patches torch."""
@@ -122,6 +122,7 @@ def test_deepspeed_itself(config, command, before, export, after, tmp_path, monk
 
 
 def beside_deepspeed(folder):
+    sys.path.append(str(ROOT / DEEPSPEED_FOLDER))
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, for minutes.

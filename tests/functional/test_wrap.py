@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import distopt
 from distopt import DistoptError, StrategyError
 from distopt.functional import _FunctionalAdam
-from tests.ranks import on_ranks, rank, world
+from tests.places import own_device
+from tests.ranks import on_devices, on_sparse_devices, rank, world
 from tests.runtime.oracle import (
     MODES,
     OPTIMIZERS,
@@ -100,7 +101,7 @@ VARIANTS = [
 ]
 
 
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("earlier", [0, 2])
 @pytest.mark.parametrize(
     ("home", "name", "options"),
@@ -127,10 +128,11 @@ def test_it_goes_on_as_the_functional_optimizer_would(home, name, options, earli
     assert f"_Functional{name}" in plan and "Kernel:" in plan if name in OPTIONS else name in plan
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("kernel", ["native", "fused", "foreach", "reference"])
 @pytest.mark.parametrize("options", [{"momentum": 0.9, "dampening": 0.5}, {}])
 def test_the_nesterov_options_that_only_torchs_functional_class_allows(options, kernel):
+    kernel = "auto" if kernel == "native" and own_device().type != "cpu" else kernel
     model, reference = build(), build()
     ours, theirs = (
         make("torch", "SGD", m.parameters(), nesterov=True, **options) for m in (model, reference)
@@ -140,7 +142,7 @@ def test_the_nesterov_options_that_only_torchs_functional_class_allows(options, 
     assert_same_weights(model, reference)
 
 
-@on_ranks(3)
+@on_devices(3)
 @each_home
 @pytest.mark.parametrize("name", OPTIONS)
 def test_stages_and_per_rank_settings_with_an_unused_layer(home, name):
@@ -150,17 +152,21 @@ def test_stages_and_per_rank_settings_with_an_unused_layer(home, name):
         pair.step(lambda model, other, step=step: loss_of(model, step, other, extra=step % 2 == 1))
 
 
-@on_ranks(2)
+@on_sparse_devices(2)
 @each_home
 @pytest.mark.parametrize("name", ["Adagrad", "SGD"])
 def test_a_sparse_table(home, name):
     model = build(partial(torch.nn.Embedding, 20, 3, sparse=True))
     pair = pair_of(home, name, MODES["stage1"], model, lr=0.1)
     for step in range(3):
-        pair.step(lambda model, other, step=step: model(torch.tensor([step, other, 19])).sin().sum())
+        pair.step(
+            lambda model, other, step=step: (
+                model(torch.tensor([step, other, 19], device=own_device())).sin().sum()
+            )
+        )
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 @pytest.mark.parametrize("name", ["AdamW", "SGD"])
 def test_one_cycle_moves_the_momentum_too(home, name):
@@ -179,7 +185,7 @@ def test_one_cycle_moves_the_momentum_too(home, name):
     )
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("through", ["original", "optimizer"])
@@ -197,7 +203,7 @@ def test_writes_to_defaults_take_effect(home, mode, through):
         del defaults["lr"]
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 def test_master_weights_and_accumulation_give_the_bits_of_torchs_class(home):
     results = []
@@ -209,7 +215,7 @@ def test_master_weights_and_accumulation_give_the_bits_of_torchs_class(home):
     assert results[0] == results[1] != bits(build(dtype=torch.bfloat16))
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_tensor_lr_is_followed_in_place():
     lr = torch.tensor(0.1, dtype=torch.float64)
     pair = pair_of("distopt", "SGD", MODES["stage1"], lr=lr)
@@ -218,7 +224,7 @@ def test_a_tensor_lr_is_followed_in_place():
     pair.train(1, start=1)
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 @pytest.mark.parametrize("change", ["old dict", "new dict", "flag", "params"])
 def test_a_change_that_cannot_take_effect_raises(home, change):
@@ -238,7 +244,7 @@ def test_a_change_that_cannot_take_effect_raises(home, change):
         optimizer.step()
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 def test_the_original_is_retired(home):
     model = build()
@@ -257,7 +263,7 @@ def test_the_original_is_retired(home):
     assert bits(model) == before
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_refused_wrap_leaves_it_as_it_was(home, name):
@@ -281,7 +287,7 @@ def test_a_refused_wrap_leaves_it_as_it_was(home, name):
     assert_same_weights(model, reference)
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_a_list_of_functional_and_ordinary_optimizers():
     def three(model):
         rest = [*model.head.parameters(), *model.extra.parameters()]
@@ -302,7 +308,7 @@ def test_a_list_of_functional_and_ordinary_optimizers():
     assert "_FunctionalAdam + _FunctionalSGD + RMSprop" in str(optimizer.plan)
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_group_is_added(home, listed):
@@ -321,7 +327,7 @@ def test_a_group_is_added(home, listed):
     assert_same_weights(model, reference)
 
 
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize(
     ("home", "name"),
     [*((home, name) for home in ("distopt", "torch") for name in OPTIONS), ("torch", "RMSprop")],
@@ -369,7 +375,7 @@ def test_state_passes_to_torchs_class_and_back(home, name, tmp_path):
     assert_same_weights(model, reference)
 
 
-@on_ranks(2)
+@on_devices(2)
 @each_home
 def test_torchs_distributed_checkpoint(home, tmp_path):
     def both(model, optimizer):

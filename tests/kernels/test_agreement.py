@@ -12,6 +12,8 @@ from distopt.kernels import base, foreach, select
 from distopt.kernels.interface import AdagradOptions, AdamOptions, Scaling, SGDOptions, Trust
 from tests.kernels.gaudi import emulated_gaudi
 from tests.kernels.oracle import CPU, FORMATS, KERNELS, expected, make_batch, run
+from tests.places import is_simulated, own_device
+from tests.ranks import on_accelerators
 
 rates = st.sampled_from([0.1, 0.7, 0.0])
 decays = st.sampled_from([0.3, 0.0])
@@ -160,13 +162,20 @@ def test_the_path_for_accelerators_agrees(name, case, as_tensors):
         check_case(select(name, CPU, torch.float32), case, as_tensors=as_tensors)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def check_on_the_device(name):
+    @given(case=cases(own_device()), as_tensors=flags)
+    @examples(40 if is_simulated() else 150)
+    def check(case, as_tensors):
+        check_case(select(name, own_device(), torch.float32), case, as_tensors=as_tensors)
+
+    with torch.no_grad():
+        check()
+
+
+@on_accelerators(1)
 @pytest.mark.parametrize("name", ["fused", "foreach", "reference"])
-@given(case=cases(torch.device("cuda:0")), as_tensors=flags)
-@examples(150)
-def test_back_end_agrees_on_a_gpu(name, case, as_tensors):
-    check_case(select(name, torch.device("cuda:0"), torch.float32), case, as_tensors=as_tensors)
+def test_back_end_agrees_on_an_accelerator(name):
+    check_on_the_device(name)
 
 
 @pytest.mark.parametrize("lazy", [True, False])

@@ -5,9 +5,8 @@ import math
 import pytest
 import torch
 
-from distopt.kernels import _native
 from distopt.kernels.blocks import Codec, new_blocks, scales_of
-from distopt.kernels.blocks_native import NativeCodec
+from tests.kernels.extension import INSTRUCTION_SETS
 from tests.runtime.rounding import rounded
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -50,12 +49,16 @@ def check_codec(codec, dtype, device="cpu", filled=FILLED):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_native_code_has_the_bits_of_the_reference(instruction_set, dtype):
+    from distopt.kernels.blocks_native import NativeCodec
+
     check_codec(NativeCodec(instruction_set), dtype)
 
 
 def test_threads_divide_many_blocks():
+    from distopt.kernels.blocks_native import NativeCodec
+
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:

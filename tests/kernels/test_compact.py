@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from distopt.kernels import _native, compact, select
+from distopt.kernels import compact, select
 from distopt.kernels.coded import StateColumn
 from distopt.kernels.compact import Storage
 from distopt.kernels.interface import AdagradOptions, AdamOptions, ArgumentError, Batch, Compact, Scaling
-from distopt.kernels.native import NativeKernel
 from distopt.kernels.trial import compacted
+from tests.kernels.extension import INSTRUCTION_SETS
 from tests.kernels.oracle import CPU, KERNELS, RULES, TRUSTS, expected, make_batch, run, same_bits, written
 
 SIZES = [(0,), (1,), (31,), (32,), (33,), (600,), (2049,)]
@@ -108,9 +108,11 @@ def check_encoding(kernel, storage, device="cpu"):
     assert same_bits(stored(ours), stored(theirs))
 
 
-@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize("storage", STORAGES)
 def test_the_native_kernel_rounds_as_the_reference_does(instruction_set, storage):
+    from distopt.kernels.native import NativeKernel
+
     check_encoding(NativeKernel(instruction_set), storage)
 
 
@@ -134,10 +136,12 @@ def cut_at(batch, cut):
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("rule", ["amsgrad", "adagrad", "nesterov"])
 def test_the_bits_depend_on_no_cut_thread_or_instruction_set(storage, rule):
+    from distopt.kernels.native import NativeKernel
+
     make, threads = partial(compact_batch, RULES[rule], storage, [(70_001,)]), torch.get_num_threads()
     NativeKernel().update(RULES[rule], whole := make(), Scaling())
     try:
-        for count, instruction_set in enumerate(_native.instruction_sets(), 1):
+        for count, instruction_set in enumerate(INSTRUCTION_SETS, 1):
             torch.set_num_threads(count)
             NativeKernel(instruction_set).update(
                 RULES[rule], cut_at(batch := make(), 64 * 77 * count), Scaling()
@@ -158,6 +162,8 @@ def test_a_skipped_update_writes_nothing(kernel, trust):
 
 @pytest.mark.parametrize("storage", ["int8", "packed and int8"])
 def test_addends_and_copies_work_as_on_plain_state(storage):
+    from distopt.kernels.native import NativeKernel
+
     fused, plain = (compact_batch(RULES["adam"], storage, [(4096,), (45,)]) for _ in range(2))
     fused.addends, fused.factors = [[torch.ones_like(grad) for grad in fused.grads]], [0.5, 2.0]
     fused.copies = [list(map(torch.zeros_like, fused.params))]
@@ -215,6 +221,8 @@ def test_packing_is_lossless_and_old_low_bits_spoil_no_special_weight():
 
 def follow(options, state_format, gradients, size=2048):
     """The weights and the state after these gradients, from zeros."""
+    from distopt.kernels.native import NativeKernel
+
     plain = make_batch(options, [(size,)], steps=[1])
     plain.params[0].zero_(), plain.steps[0].zero_()
     batch, kernel = compacted(plain, Storage(state_format)), NativeKernel()

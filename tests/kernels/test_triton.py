@@ -13,7 +13,7 @@ from hypothesis import given
 import distopt
 from distopt.kernels import builders, codecs, select
 from distopt.kernels.compact import Storage
-from distopt.kernels.interface import Batch, Scaling
+from distopt.kernels.interface import Batch, Scaling, Trust
 from tests.kernels.oracle import FORMATS, RULES, TRUSTS, make_batch, run, same_bits, written
 from tests.kernels.test_agreement import LAYOUTS, cases, check_case, examples, flags
 from tests.kernels.test_blocks import DTYPES, check_codec
@@ -84,6 +84,28 @@ def test_one_launch_does_it_all_and_a_trust_ratio_takes_two(dtype, trust):
     assert launch.call_count == (2 if trust else 1) and narrow.params[1]._version > 0
     run(without_fallback(), replace(options, lr=0.125), trust, wide, scaling)
     assert same_bits(written(narrow), written(wide))
+
+
+def test_a_later_step_in_the_same_memory_needs_no_new_table():
+    options, trust, kernel = RULES["adam"], TRUSTS["layerwise"], without_fallback()
+    batch, other = (make_batch(options, SHAPES, device=DEVICE) for _ in range(2))
+    with mock.patch.object(triton, "_table", side_effect=triton._table) as table:
+        for grads in (batch.grads, batch.grads, [grad.clone() for grad in batch.grads]):
+            kernel.step(options, trust, replace(batch, grads=grads, cache={}), Scaling())
+    for _ in range(3):
+        without_fallback().step(options, trust, other, Scaling())
+    assert table.call_count == 2 and same_bits(written(batch), written(other))
+    with pytest.raises(ValueError, match="shape"):
+        kernel.step(options, trust, replace(batch, grads=[grads[0], grads[1][:4]], cache={}), Scaling())
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e25])
+def test_a_trust_ratio_is_right_where_the_squared_norms_are_outside_fp32(size):
+    batch = make_batch(options := RULES["sgd"], [(40,)], device=DEVICE)
+    batch.params[0].mul_(size), batch.grads[0].mul_(size)
+    before, trust = batch.params[0].double(), Trust(0.25, 0.0)
+    without_fallback().step(replace(options, lr=1.0), trust, batch, Scaling())
+    assert ((batch.params[0] - before).norm() / before.norm()).item() == pytest.approx(0.25, rel=1e-5)
 
 
 @each_trust

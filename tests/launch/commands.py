@@ -20,14 +20,14 @@ ENVIRONMENT = {
 }
 
 
-def call(*command, expect=0, cwd=ROOT, env=None):
+def call(*command, expect=0, cwd=ROOT, env=None, seconds=170):
     """The command's output and errors, once it has exited with the expected status. `env` adds variables."""
     env = os.environ | ENVIRONMENT | (env or {})
     command = list(map(str, command))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=cwd, env=env, text=True, **pipes) as process:
         try:
-            output, _ = process.communicate(timeout=170)
+            output, _ = process.communicate(timeout=seconds)
         except BaseException:
             # Ranks outlive a launcher that is killed.
             with suppress(psutil.NoSuchProcess):

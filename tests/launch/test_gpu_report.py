@@ -1,15 +1,22 @@
 """`launch/run.py gpu`, as far as it can be run without a GPU."""
 
 import re
+import shutil
 import sys
 import time
+import venv
+from importlib import metadata
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
 from launch import gpu_report
 from launch.gpu_report import Part
-from tests.launch.commands import ROOT, python
+from tests import simulated
+from tests.launch.commands import ROOT, call, python
+
+REHEARSAL_S = 300
 
 HANG = """
 import subprocess, sys, time
@@ -18,23 +25,85 @@ time.sleep(600)
 """
 
 
+class Bare:
+    """An environment that has only the packages that it is given, which are links into this one."""
+
+    def __init__(self, folder):
+        venv.create(folder, symlinks=True)
+        self.python, self.given = folder / "bin/python", set()
+        (self.site,) = folder.glob("lib/python*/site-packages")
+
+    def give(self, names, with_requirements=True):
+        for package in map(metadata.distribution, names):
+            if package.name in self.given:
+                continue
+            self.given.add(package.name)
+            for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+                if not (self.site / top).exists():
+                    (self.site / top).symlink_to(package.locate_file(top))
+            needs = map(Requirement, package.requires or () if with_requirements else ())
+            self.give(one.name for one in needs if not one.marker or one.marker.evaluate({"extra": ""}))
+
+    def give_what_it_asks_for(self, checkout):
+        """Returns those names."""
+        lines = re.findall(r"pip install (.*)", self.gpu(checkout, expect=1))
+        for line in lines:
+            self.give(line.removeprefix("--no-deps").split(), "--no-deps" not in line)
+        return set(" ".join(lines).split())
+
+    def gpu(self, checkout, *arguments, expect=0):
+        # Without a C compiler, and with no way to the original.
+        variables = {"CC": "false", "PYTHONPATH": ""}
+        return call(
+            self.python,
+            "launch/run.py",
+            "gpu",
+            *arguments,
+            cwd=checkout,
+            env=variables,
+            expect=expect,
+            seconds=900,
+        )
+
+
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_the_rehearsal_runs_every_part(tmp_path):
-    report = tmp_path / "report.md"
-    status = gpu_report.main("--rehearse", "--seconds=2000", f"--report={report}")
-    text = report.read_text(encoding="utf-8")
-    assert status == 0 and len(re.findall(r"^- .*: passed", text, re.MULTILINE)) == 7, text
-    assert len(re.findall(r"^- Tests of the .* \d+ passed", text, re.MULTILINE)) == 2
+@pytest.mark.timeout(1000)
+def test_a_fresh_checkout_rehearses_every_part_with_only_what_it_asks_for(tmp_path):
+    checkout, bare = tmp_path / "checkout", Bare(tmp_path / "environment")
+    call("git", "archive", "--prefix=checkout/", f"--output={tmp_path}/tar", "HEAD")
+    call("tar", "-xf", "tar", cwd=tmp_path)
+    (checkout / "build").mkdir()
+    shutil.copy(simulated.device.build(), checkout / "build")  # This only saves its time.
+    bare.give(["torch", "triton"])  # A build for CUDA brings the second.
+    bare.give(["pydantic"], with_requirements=False)
+    assert {"pydantic-core", "pytest", "timm"} <= bare.give_what_it_asks_for(checkout)
+    assert "missing" not in bare.gpu(checkout, "--rehearse", f"--seconds={REHEARSAL_S}")
+    text = (checkout / "gpu-report.md").read_text(encoding="utf-8")
+    assert "its extension was not built" in " ".join(text.split())
+    assert len(re.findall(r"^- Tests of .* \d+ passed", text, re.MULTILINE)) == 3
     assert "This is a rehearsal" in text and text.count("The losses agree") == 2
     assert len(re.findall(r"^- .* The target is .*: (met|MISSED)", text, re.MULTILINE)) == 4
+
+
+def test_it_asks_for_all_that_distopt_needs():
+    listed = re.search(
+        r"^dependencies = \[(.*?)\]", (ROOT / "pyproject.toml").read_text("utf-8"), re.S | re.M
+    )
+    assert re.findall(r'"([\w.-]+)', listed[1]) == gpu_report.NEEDED
+
+
+def test_what_the_driver_prints_is_no_card(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_report, "run", lambda *_: ("passed", "Warning: old driver\ncard: H100\n"))
+    monkeypatch.setattr(gpu_report, "parts", lambda cards, _: [] if cards == 1 else None)
+    assert gpu_report.main(f"--report={tmp_path}/report.md") == 0
+    assert (tmp_path / "report.md").read_text(encoding="utf-8").startswith("# distopt on H100\n")
 
 
 def test_it_goes_on_after_a_failure_and_after_a_hang_whose_processes_it_ends(tmp_path):
     parts = [
         Part("fails", ["-c", "1 / 0"], 100),
         Part("hangs", ["-c", HANG], 1),
-        Part("lacks a package", [], 1, gpu_report.missing({"no_such_module": "no-such-package"})),
+        Part("lacks a package", [], 1, "pip install no-such-package"),
         Part("works", ["-c", "print('It is fast. The target is 1: met.')"], 20),
     ]
     assert not gpu_report.run_all(parts, "# Title", tmp_path / "report.md", time.monotonic() + 88)
@@ -65,6 +134,8 @@ def test_a_report_that_cannot_be_written_is_named_before_any_part_runs(tmp_path,
 
 
 def test_it_lists_every_file_that_has_gpu_tests():
-    marked = re.compile(r"mark\.gpu\b|@on_accelerators\(.*gpus=")
+    marked = re.compile(r"mark[.]gpu\b|@(on_(accelerators|devices|sparse_devices)|each_(device|place))\b")
     files = {path for path in ROOT.glob("tests/**/test_*.py") if marked.search(path.read_text("utf-8"))}
-    assert files == {ROOT / name for names in gpu_report.TEST_FILES.values() for name in names}
+    assert files == {
+        ROOT / name for text in gpu_report.TEST_FILES.values() for name in gpu_report.files_of(text)
+    }

@@ -82,3 +82,37 @@ def test_ci_runs_both_tiers_and_passes_its_arguments_on(project):
 def test_ci_fails_if_either_tier_does(project, name):
     (project / "tests/test_two.py").write_text(TESTS.replace(f'print("ran {name}")', "assert False"))
     ran(project, "bash", ".ci/run", expect=1)
+
+
+SKIPS = {
+    "in the test": "def test_it(): pytest.skip('no reason')",
+    "by a mark": "@pytest.mark.skipif(True, reason='no reason')\ndef test_it(): pass",
+    "of the file": "pytest.skip('no reason', allow_module_level=True)",
+}
+
+
+@pytest.mark.parametrize("skip", SKIPS)
+def test_ci_fails_on_a_skip_unless_it_is_listed_with_its_reason(project, skip):
+    (project / "tests/test_skip.py").write_text(f"import pytest\n{SKIPS[skip]}")
+    for line, passes in (("tests/test_skip.py*: another reason", False), ("tests/test_skip.py*: no *", True)):
+        status = 0 if passes else 2 if skip == "of the file" else 1
+        ran(project, "bash", ".ci/run", "-o", f"listed_skips={line}", expect=status)
+
+
+TIMED = """
+import pytest, time
+
+@pytest.mark.parametrize("case", range(3))
+def test_a(case): print("ran a", case)
+
+@pytest.mark.parametrize("case", range(3))
+def test_b(case):
+    print("ran b", case)
+    time.monotonic = lambda: float("inf")
+"""
+
+
+def test_with_little_time_each_test_has_one_case_before_any_has_a_second(project):
+    (project / "tests/test_two.py").write_text(TIMED)
+    cases = ran(project, sys.executable, "launch/run.py", "test", "--for-seconds=1000")
+    assert sorted(case[0] for case in cases) == ["a", "b"]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import distopt
-from tests.accelerators import accelerator
+from tests.places import own_device
 
 
 class Layer(torch.autograd.Function):
@@ -27,12 +27,12 @@ def plain_sgd(params):
     return torch.optim.SGD(params, lr=1.0)
 
 
-def wrap_layers(group, strategy, sizes=(1024,) * 6, optimizer=plain_sgd, dtype=torch.float32):
+def wrap_layers(strategy, sizes=(1024,) * 6, optimizer=plain_sgd, dtype=torch.float32):
     """The weights, their optimizer, and a function that takes a step. By default, each fills a bucket."""
-    model = nn.ParameterList(torch.zeros(size, dtype=dtype) for size in sizes).to(accelerator())
+    model = nn.ParameterList(torch.zeros(size, dtype=dtype) for size in sizes).to(own_device())
     strategy = {"bucket_mb": 0.003} | strategy
-    optimizer = distopt.wrap(model, optimizer(model.parameters()), strategy, process_group=group)
-    start = torch.ones((), device=accelerator())
+    optimizer = distopt.wrap(model, optimizer(model.parameters()), strategy)
+    start = torch.ones((), device=own_device())
 
     def step(make=torch.ones_like):
         x = start
@@ -49,7 +49,7 @@ class GraphPool:
     """Like the outputs of a CUDA graph: not the allocator's memory, and reused as soon as it is dropped."""
 
     def __init__(self):
-        self.memory, self.users = torch.zeros(16, 1024, device=accelerator()), {}
+        self.memory, self.users = torch.zeros(16, 1024, device=own_device()), {}
 
     def ones_like(self, weight):
         row = next(row for row in range(16) if row not in self.users or self.users[row].expired())

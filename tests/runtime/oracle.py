@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from distopt.transport import Group
+from tests.places import CPU, own_device, place
 from tests.ranks import rank, world
 
 OPTIMIZERS = {
@@ -34,6 +35,11 @@ FORWARD = {"sharded": True, "overlap": {"into": "forward"}}
 MODES = {"plain": {}, "stage1": {"sharded": True}, "stage2": STAGE_2, "overlap": OVERLAP, "forward": FORWARD}
 
 
+def possible_here(strategy):
+    """The other transports are for CPUs."""
+    return strategy if place() == CPU else strategy | {"transport": "collective"}
+
+
 class Net(nn.Module):
     """Odd sizes, so that tensors straddle shard edges. `extra` is used only on request."""
 
@@ -49,19 +55,21 @@ class Net(nn.Module):
         return self.head(hidden) + self.extra(hidden) if extra else self.head(hidden)
 
 
-def build(cls=Net, dtype=torch.float64, seed=0):
+def build(cls=Net, dtype=torch.float64, seed=0, device=None):
+    """On the rank's device. On all but the first rank, tests/ranks.py spoils its weights before `wrap`."""
     torch.manual_seed(seed)
-    return cls().to(dtype)
+    return cls().to(device or own_device(), dtype)
 
 
-def batch(*key, items=4, dtype=torch.float64):
+def batch(*key, items=4, dtype=torch.float64, device=None):
     generator = torch.Generator().manual_seed(hash(key) % 2**31)
-    return (torch.randn(items, width, generator=generator, dtype=torch.float64).to(dtype) for width in (7, 3))
+    drawn = (torch.randn(items, width, generator=generator, dtype=torch.float64) for width in (7, 3))
+    return (tensor.to(device or own_device(), dtype) for tensor in drawn)
 
 
 def loss_of(model, *key, items=4, **options):
     param = next(model.parameters())
-    x, y = (tensor.to(param.device) for tensor in batch(*key, items=items, dtype=param.dtype))
+    x, y = batch(*key, items=items, dtype=param.dtype, device=param.device)
     return (model(x, **options) - y).square().mean()
 
 
@@ -136,7 +144,7 @@ class Average:
                 rtol = {torch.float64: 1e-9, torch.float32: 1e-4}.get(param.dtype, 2**-8)
                 torch.testing.assert_close(
                     param.detach().cpu().double(),
-                    self.values[name],
+                    self.values[name].cpu(),
                     rtol=rtol,
                     atol=rtol / 100,
                     msg=f"{name}: {{}}".format,
@@ -201,7 +209,7 @@ class Pair:
         **wrap_options,
     ):
         """`wrapped` builds the optimizer to wrap, if that is not of the reference's class."""
-        self.strategy = SMALL_BUCKETS | (strategy or {})
+        self.strategy = SMALL_BUCKETS | possible_here(strategy or {})
         make = OPTIMIZERS.get(optimizer, optimizer)
         self.module = build() if model is None else model
         self.reference = copy.deepcopy(self.module) if reference is None else reference

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import distopt
-from tests.ranks import on_ranks, rank, world
+from tests.ranks import on_devices, on_ranks, rank, world
 from tests.runtime.oracle import MODES, OPTIMIZERS, TRANSPORTS, Pair, batch, bits, build, everyones, loss_of
 
 modes = pytest.mark.parametrize("mode", MODES)
@@ -31,7 +31,7 @@ def losses(pair, keys):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @reductions
 @pytest.mark.parametrize("ddp", [None, {"gradient_as_bucket_view": True}], ids=["module", "ddp"])
@@ -51,7 +51,7 @@ def test_one_batch_cut_into_micro_batches_gives_one_update(parts, ddp, reduce, m
         pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 @reductions
 def test_flush_divides_a_short_window_by_its_own_length(mode, reduce):
@@ -89,7 +89,7 @@ def test_token_counts_divide_once(mode, reduce, transport):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_weights_under_no_sync(mode):
     pair = Pair(MODES[mode])
@@ -105,7 +105,7 @@ def test_weights_under_no_sync(mode):
         pair.check()
 
 
-@on_ranks(3)
+@on_devices(3)
 @modes
 def test_steps_differ_by_rank(mode):
     steps = [3, 1, 2]
@@ -123,7 +123,7 @@ def test_steps_differ_by_rank(mode):
         pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2", "forward"])
 @reductions
 @pytest.mark.parametrize("bad", [0, 1, 2])
@@ -140,7 +140,7 @@ def test_clearing_before_step_discards_only_that_micro_batch(bad, reduce, mode):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @reductions
 def test_clearing_one_parameter_leaves_its_earlier_micro_batches(reduce):
     pair = Pair(window("stage2", 2, reduce) | {"bucket_mb": 1})
@@ -155,7 +155,7 @@ def test_clearing_one_parameter_leaves_its_earlier_micro_batches(reduce):
     pair.check()
 
 
-@on_ranks(3)
+@on_devices(3)
 @modes
 @pytest.mark.parametrize(
     "accumulate", [False, {"steps": 2, "reduce": "last"}, {"steps": 2, "reduce": "every"}], ids=str
@@ -181,7 +181,7 @@ def test_ranks_without_data_keep_serving(mode, accumulate):
     assert pair.optimizer.last_step.update_count == math.ceil(5 / steps)
 
 
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("mode", ["plain", "stage1"])
 @pytest.mark.parametrize("how", ["no backward", "weight 0, then cleared"])
 def test_a_rank_that_sits_out_gets_the_others_edits(mode, how):
@@ -201,7 +201,7 @@ def test_a_rank_that_sits_out_gets_the_others_edits(mode, how):
         pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize(
     "strategy", [{"accumulate": {"steps": 2}}, {"local_sgd": {"steps": 2, "begin_step": 0}}], ids=str
 )
@@ -218,7 +218,7 @@ def test_buffers_come_from_a_rank_that_had_only_good_data(strategy):
     assert model[1].running_mean.tolist() == good
 
 
-@on_ranks(1)
+@on_devices(1)
 @pytest.mark.parametrize("weight", [-1, NAN, math.inf, "3", None, torch.ones(2)], ids=str)
 def test_a_bad_weight_is_refused_and_nothing_is_lost(weight):
     pair = Pair(window("plain", 2))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import distopt
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_devices, on_ranks, rank
 from tests.runtime.oracle import (
     MODES,
     OPTIMIZERS,
@@ -60,7 +60,7 @@ UNKNOWN = {
 
 
 @pytest.mark.mostly_slow
-@on_ranks(1, 3)
+@on_devices(1, 3)
 @modes
 @pytest.mark.parametrize("optimizer", UNKNOWN)
 def test_an_unknown_optimizer_gives_its_single_process_result(optimizer, mode):
@@ -73,7 +73,7 @@ def test_an_unknown_optimizer_gives_its_single_process_result(optimizer, mode):
     assert "assumes that it" in str(pair.optimizer.plan)
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_an_unknown_optimizers_state_is_dealt_whole():
     pair = Pair(
         MODES["stage2"] | {"bucket_mb": 10},
@@ -85,7 +85,7 @@ def test_an_unknown_optimizers_state_is_dealt_whole():
     assert held == [(7, 7)] * 2
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_one_that_looks_across_parameters_runs_whole_or_is_refused():
     def make(params):
         return timm_optimizer("lamb").Lamb(params, lr=0.01, max_grad_norm=0.1)
@@ -98,7 +98,7 @@ def test_one_that_looks_across_parameters_runs_whole_or_is_refused():
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @pytest.mark.parametrize("name", ["LARS", "LAMB", "FusedAdam", "AdamW", "Adagrad"])
 def test_distopts_own_classes(name, mode):
@@ -108,7 +108,7 @@ def test_distopts_own_classes(name, mode):
     assert "does not know" not in str(pair.optimizer.plan)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_their_kernel_argument_is_applied_or_refused():
     def make(params):
         return distopt.optim.AdamW(params, kernel="foreach")
@@ -124,7 +124,7 @@ def muon_with_adamw(params):
     return Both([torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(rest, lr=0.01)])
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @modes
 def test_a_list_is_one_optimizer_with_one_norm(mode):
     pair = Pair(MODES[mode] | ({} if mode == "overlap" else {"clip": {"max_norm": 0.2}}), muon_with_adamw)
@@ -136,7 +136,7 @@ def test_a_list_is_one_optimizer_with_one_norm(mode):
     assert [group["lr"] for group in pair.optimizer.param_groups] == [0.02 / 8, 0.01 / 8]
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_a_gan(mode):
     def models():
@@ -164,7 +164,7 @@ def test_a_gan(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(1, 3)
+@on_devices(1, 3)
 @modes
 @pytest.mark.parametrize(
     "optimizer", [OPTIMIZERS["adamw"], OPTIMIZERS["adagrad"], UNKNOWN["rmsprop"], Quirky]
@@ -184,7 +184,7 @@ def test_add_param_group_thaws_layers(optimizer, mode):
     assert len(pair.optimizer.param_groups) == 3
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_add_param_group_to_a_list_and_refusals_that_change_nothing():
     model = build()
     model.first.requires_grad_(False)
@@ -210,7 +210,7 @@ def test_add_param_group_to_a_list_and_refusals_that_change_nothing():
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2"])
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
 @pytest.mark.parametrize("scales", [(None, None), (1024, None), (None, 8), (1024, 8)], ids=str)
@@ -243,13 +243,13 @@ def test_ranks_may_reach_two_models_in_opposite_orders(mode):
         pair.check()
 
 
-@on_ranks(1)
+@on_devices(1)
 def test_an_optimizer_around_another_is_refused():
     with pytest.raises(distopt.StrategyError, match=r"Lookahead.*another optimizer"):
         Pair({}, lambda params: timm_optimizer("lookahead").Lookahead(OPTIMIZERS["sgd"](params)))
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_after_add_param_group_zeroed_gradients_are_no_backward():
     pair = Pair({}, lambda params: OPTIMIZERS["sgd"](list(params)[2:]))
     loss_of(pair.model, rank()).backward()
@@ -260,7 +260,7 @@ def test_after_add_param_group_zeroed_gradients_are_no_backward():
     assert pair.optimizer.last_step.weight == 0
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_matrices_can_be_dealt_by_the_work_of_their_update():
     def trained(balance):
         torch.manual_seed(0)

@@ -11,11 +11,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import distopt
-from distopt.kernels.blocks_native import NativeCodec
-from distopt.kernels.native import NativeKernel
 from distopt.transport import Group
-from tests.accelerators import accelerator, device_group, no_synchronisation, on_accelerators
-from tests.ranks import on_ranks, rank, run, world
+from tests.accelerators import no_synchronisation
+from tests.places import own_device
+from tests.ranks import on_accelerators, on_ranks, rank, run, world
 from tests.runtime.layers import wrap_layers
 from tests.runtime.oracle import (
     FAST,
@@ -76,6 +75,9 @@ def follow(pair, oracle, steps, start=0, loss=loss_of):
 @on_ranks(2, 3)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_bits_depend_on_no_layout_transport_or_codec(precision):
+    from distopt.kernels.blocks_native import NativeCodec
+    from distopt.kernels.native import NativeKernel
+
     dtype, block = PRECISIONS[precision]
 
     def trained(layout):
@@ -321,23 +323,20 @@ def test_a_sparse_table_stays_exact_and_row_wise_adagrad_is_cut_between_blocks()
     )
 
 
-@on_accelerators(2, gpus=2)
+@on_accelerators(2, own_cards=True)
 def test_on_a_device_nothing_waits_and_a_skipped_update_moves_no_weight():
-    with device_group() as group:
-        strategy = FORWARD | BOTH | {"skip_nonfinite": True, "clip": {"max_norm": 1e9}}
-        model, optimizer, step = wrap_layers(group, strategy, sizes=(1024, 300, 1024))
-        slopes = torch.rand(1024, generator=torch.Generator().manual_seed(0)).to(accelerator())
-        step(lambda weight: slopes[: len(weight)].clone())
-        with no_synchronisation():
-            step(lambda weight: slopes[: len(weight)].square())
-        before = bits(model)
-        torch.testing.assert_close(
-            model[0].detach().cpu(), -(slopes + slopes.square()).cpu(), rtol=0, atol=0.02
-        )
-        step(lambda weight: torch.full_like(weight, math.inf if rank() else 1))
-        assert bits(model) == before and not optimizer.last_step.applied
-        assert len(set(everyones(before))) == 1
-        optimizer.close()
+    strategy = FORWARD | BOTH | {"skip_nonfinite": True, "clip": {"max_norm": 1e9}}
+    model, optimizer, step = wrap_layers(strategy, sizes=(1024, 300, 1024))
+    slopes = torch.rand(1024, generator=torch.Generator().manual_seed(0)).to(own_device())
+    step(lambda weight: slopes[: len(weight)].clone())
+    with no_synchronisation():
+        step(lambda weight: slopes[: len(weight)].square())
+    before = bits(model)
+    torch.testing.assert_close(model[0].detach().cpu(), -(slopes + slopes.square()).cpu(), rtol=0, atol=0.02)
+    step(lambda weight: torch.full_like(weight, math.inf if rank() else 1))
+    assert bits(model) == before and not optimizer.last_step.applied
+    assert len(set(everyones(before))) == 1
+    optimizer.close()
 
 
 @on_ranks(1, 2)

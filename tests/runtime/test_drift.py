@@ -9,8 +9,7 @@ import torch
 import distopt
 from distopt.runtime.core.tensors import Readback
 from distopt.runtime.step.drift import SWEEP
-from tests.accelerators import device_group, on_accelerators
-from tests.ranks import on_ranks, rank, world
+from tests.ranks import on_ranks, on_simulated, rank, world
 from tests.runtime.oracle import MODES, Pair, bits, build, everyones, loss_of
 from tests.runtime.test_simulated import pair_in
 
@@ -84,11 +83,11 @@ def test_a_loop_that_keeps_them_equal_gets_no_warning(strategy):
     assert not warned(pair, 3 * SWEEP, lambda _: pair.module.first.weight.data.mul_(0.99))
 
 
-@on_accelerators(2)
+@on_simulated(2)
 @modes
 def test_on_a_device_the_warning_comes_when_the_samples_have_arrived_on_all_ranks(mode):
-    with device_group() as group, pytest.MonkeyPatch.context() as patch:
-        pair, arrived = pair_in(group, MODES[mode]), Readback.arrived
+    with pytest.MonkeyPatch.context() as patch:
+        pair, arrived = pair_in(MODES[mode]), Readback.arrived
         edit = on_the_last_rank(lambda: pair.module.second.bias.data.add_(1))
 
         def meddle(step):

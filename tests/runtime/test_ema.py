@@ -16,7 +16,8 @@ from distopt.meta import chain, custom
 from distopt.meta.ema import AVERAGE, Ema
 from distopt.plan import ElementState
 from distopt.strategy import layers
-from tests.ranks import on_ranks, rank, run, world
+from tests.places import own_device
+from tests.ranks import each_device, on_devices, on_ranks, on_sparse_devices, rank, run, world
 from tests.runtime.oracle import (
     FORWARD,
     MODES,
@@ -65,7 +66,7 @@ def test_it_follows_the_formula_and_leaves_training_as_it_was(mode, transport, o
     pair.train()
 
 
-@on_ranks(1, 3)
+@on_devices(1, 3)
 @pytest.mark.parametrize("mode", MODES)
 def test_with_warmup_the_decay_grows_with_the_updates_that_were_applied(tmp_path, mode):
     skips = {} if mode == "overlap" else {"skip_nonfinite": True}
@@ -85,7 +86,7 @@ def test_with_warmup_the_decay_grows_with_the_updates_that_were_applied(tmp_path
     pair.train(5, start=2)  # From the fifth on, it is `decay`.
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_it_equals_torchs_averaged_model():
     pair = Pair(OVERLAP | EMA, ddp={})
     follow = torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY)
@@ -98,7 +99,7 @@ def test_it_equals_torchs_averaged_model():
         torch.testing.assert_close(pair.module.state_dict(), theirs.module.state_dict())
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "overlap", "forward"])
 @pytest.mark.parametrize("optimizer", ["sgd", rmsprop])
 def test_a_weight_without_a_gradient_is_still_approached(mode, optimizer):
@@ -111,7 +112,7 @@ def test_a_weight_without_a_gradient_is_still_approached(mode, optimizer):
             each.first.requires_grad_(step == 1)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("strategy", [{}, STAGE_2, FORWARD], ids=["plain", "stage2", "forward"])
 @pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_it_stands_still_on_a_skipped_update_and_inside_a_window(strategy):
@@ -128,7 +129,7 @@ def test_it_stands_still_on_a_skipped_update_and_inside_a_window(strategy):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("masters", [False, True])
 def test_small_steps_of_a_bf16_model_are_not_rounded_away(masters):
     model = nn.Linear(200, 1, bias=False, dtype=torch.bfloat16)
@@ -144,16 +145,20 @@ def test_small_steps_of_a_bf16_model_are_not_rounded_away(masters):
         assert (model.weight < 1).all()
 
 
-@on_ranks(2)
+@on_sparse_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2", "overlap"])
 def test_all_rows_of_a_sparse_table_move(mode):
     model = build(lambda: nn.Embedding(50, 6, sparse=True))
     pair = Averaged(MODES[mode], lambda params: torch.optim.SGD(params, lr=0.1), model)
     for step in range(3):
-        pair.step(lambda model, other, step=step: model(torch.tensor([step, 40 + other])).square().sum())
+        pair.step(
+            lambda model, other, step=step: (
+                model(torch.tensor([step, 40 + other], device=own_device())).square().sum()
+            )
+        )
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_under_local_sgd_it_is_the_mean_of_the_ranks_averages():
     pair = Pair(EMA | {"local_sgd": {"steps": 3}})
     own = Average(pair.module, DECAY)
@@ -168,7 +173,7 @@ def test_under_local_sgd_it_is_the_mean_of_the_ranks_averages():
     mean.check(pair.module, pair.optimizer)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_group_that_is_added_starts_from_its_weights():
     pair = Averaged(OVERLAP, lambda params: OPTIMIZERS["sgd"](list(params)[:-2]))
     for model in (pair.module, pair.reference):
@@ -179,7 +184,7 @@ def test_a_group_that_is_added_starts_from_its_weights():
     pair.train(2, start=2)
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_it_is_sharded_and_the_update_stays_in_backward():
     pair, without = Averaged(OVERLAP, "adamw"), Pair(OVERLAP, "adamw")
     before = bits(pair.module)
@@ -193,7 +198,8 @@ def test_it_is_sharded_and_the_update_stays_in_backward():
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", rmsprop])
-def test_three_ranks_resume_it_on_two_and_on_one(optimizer, tmp_path):
+@each_device
+def test_three_ranks_resume_it_on_two_and_on_one(on, optimizer, tmp_path):
     def save():
         pair = Averaged(STAGE_2, optimizer)
         pair.train()
@@ -206,7 +212,7 @@ def test_three_ranks_resume_it_on_two_and_on_one(optimizer, tmp_path):
         pair = Averaged(strategy, optimizer, build(seed=1))
         pair.reference.load_state_dict(weights)
         pair.plain.load_state_dict(state)
-        pair.average.values = average
+        pair.average.values = {name: value.to(own_device()) for name, value in average.items()}
         if from_state_dict:
             pair.module.load_state_dict(weights)
             pair.optimizer.load_state_dict(torch.load(io.BytesIO(whole), weights_only=True))
@@ -215,13 +221,13 @@ def test_three_ranks_resume_it_on_two_and_on_one(optimizer, tmp_path):
         pair.check()
         pair.train(2, start=3)
 
-    weights, state, average, whole = run(3, save)[0]
+    weights, state, average, whole = run(3, save, on=on)[0]
     for from_state_dict in (False, True):
-        run(2, lambda chosen=from_state_dict: resume(FORWARD | {"bucket_mb": 1}, chosen))
-        run(1, lambda chosen=from_state_dict: resume({}, chosen))
+        run(2, lambda chosen=from_state_dict: resume(FORWARD | {"bucket_mb": 1}, chosen), on=on)
+        run(1, lambda chosen=from_state_dict: resume({}, chosen), on=on)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("optimizer", ["adamw", rmsprop])
 def test_it_can_be_turned_on_and_off_at_a_checkpoint(optimizer, tmp_path):
     first = Pair(OVERLAP, optimizer)
@@ -250,7 +256,7 @@ def through_dcp(pair, saved, folder):
     set_state_dict(pair.model, pair.optimizer, model_state_dict=weights, optim_state_dict=state)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "overlap"])
 @pytest.mark.parametrize("load", [through_state_dicts, through_dcp])
 def test_it_starts_from_the_loaded_weights_however_they_come(load, mode, tmp_path):
@@ -263,7 +269,7 @@ def test_it_starts_from_the_loaded_weights_however_they_come(load, mode, tmp_pat
     pair.train(2, start=2)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("optimizer", ["sgd", rmsprop])
 def test_it_starts_from_pretrained_weights_that_are_loaded_after_wrap(mode, optimizer):
@@ -274,7 +280,7 @@ def test_it_starts_from_pretrained_weights_that_are_loaded_after_wrap(mode, opti
     pair.train(2)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_what_happens_to_the_buffers_inside_is_undone():
     model = nn.Sequential(nn.Linear(7, 3), nn.BatchNorm1d(3))
     model.register_buffer("cache", torch.ones(2))
@@ -301,7 +307,7 @@ INSIDE = {
 }
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "overlap"])
 @pytest.mark.parametrize("action", INSIDE)
 def test_training_and_saving_inside_are_refused_and_nothing_is_lost(action, mode, tmp_path):
@@ -313,7 +319,7 @@ def test_training_and_saving_inside_are_refused_and_nothing_is_lost(action, mode
     pair.train(2, start=2)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_it_is_refused_without_the_stage_between_backward_and_step_and_on_one_rank_alone():
     with pytest.raises(distopt.DistoptError, match="Add `ema: "):
         Pair().optimizer.ema_weights()
@@ -349,7 +355,7 @@ class Counted(Ema):
         state[AVERAGE].add_(1)
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_a_stages_state_has_the_dtype_and_the_start_that_it_declares():
     with mock.patch.object(chain, "STAGES", [Counted if one is Ema else one for one in chain.STAGES]):
         pair = Pair(OVERLAP | EMA)
@@ -359,7 +365,7 @@ def test_a_stages_state_has_the_dtype_and_the_start_that_it_declares():
         assert all((param == 7).all() for param in pair.module.parameters())
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_users_own_stage_of_that_name_replaces_it():
     calls = []
 

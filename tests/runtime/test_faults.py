@@ -145,7 +145,7 @@ def test_with_overlap_it_says_that_the_optimizer_is_lost():
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_a_half_applied_step_cannot_be_saved_on_any_rank(mode, error):
     pair = Pair(MODES[mode] | {"timeout_s": 3600})
-    prepare = KernelBucketOptimizer._count
+    prepare = KernelBucketOptimizer._begin
 
     def failing(self, *args):
         if rank() == 1 and self.specs[0].name.startswith("second"):
@@ -153,7 +153,7 @@ def test_a_half_applied_step_cannot_be_saved_on_any_rank(mode, error):
         prepare(self, *args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(KernelBucketOptimizer, "_count", failing)
+        patch.setattr(KernelBucketOptimizer, "_begin", failing)
         with pytest.raises((error, distopt.DistoptError), match="half-way" if rank() else "broke"):
             loss_of(pair.model, 0).backward()
             pair.optimizer.step()

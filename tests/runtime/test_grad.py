@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import distopt
-from tests.ranks import on_ranks, rank, world
+from tests.places import own_device
+from tests.ranks import on_devices, rank, world
 from tests.runtime.oracle import MODES, OVERLAP, STAGE_2, Pair, bits, build, loss_of
 
 kept = pytest.mark.parametrize("mode", ["plain", "stage1"])
@@ -25,7 +26,7 @@ def step_both(pair):
     pair.check()
 
 
-@on_ranks(3)
+@on_devices(3)
 @kept
 @wrappers
 def test_a_kept_grad_is_the_average_and_edits_count(mode, ddp):
@@ -42,7 +43,7 @@ def test_a_kept_grad_is_the_average_and_edits_count(mode, ddp):
         step_both(pair)
 
 
-@on_ranks(2)
+@on_devices(2)
 @kept
 def test_an_unused_parameter_has_no_grad_and_an_uncleared_one_adds_up(mode):
     pair = Pair(MODES[mode])
@@ -54,7 +55,7 @@ def test_an_unused_parameter_has_no_grad_and_an_uncleared_one_adds_up(mode):
         pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @kept
 @wrappers
 def test_a_gradient_that_the_user_holds_is_not_overwritten(mode, ddp):
@@ -70,7 +71,7 @@ def test_a_gradient_that_the_user_holds_is_not_overwritten(mode, ddp):
         assert torch.equal(grad.view_as(copy), copy)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_kept_grad_reuses_its_memory(set_to_none):
     pair = Pair()
@@ -83,7 +84,7 @@ def test_a_kept_grad_reuses_its_memory(set_to_none):
     assert len(addresses) == 1
 
 
-@on_ranks(2)
+@on_devices(2)
 @kept
 def test_stock_grad_scaler_works_on_a_kept_grad(mode):
     pair = Pair(MODES[mode], model=build(dtype=torch.float32))
@@ -102,7 +103,7 @@ def test_stock_grad_scaler_works_on_a_kept_grad(mode):
     assert scaler.get_scale() == 512
 
 
-@on_ranks(2)
+@on_devices(2)
 @wrappers
 @pytest.mark.parametrize("strategy", CONSUMING, ids=str)
 def test_reading_a_consumed_grad_raises_and_names_the_remedy(strategy, ddp):
@@ -125,7 +126,7 @@ def test_reading_a_consumed_grad_raises_and_names_the_remedy(strategy, ddp):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @wrappers
 @pytest.mark.parametrize("mode", ["plain", "stage2", "forward"])
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -146,7 +147,7 @@ def test_clearing_before_step_discards_the_backward(mode, set_to_none, ddp):
     pair.check()
 
 
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("mode", ["stage2", "forward"])
 def test_clearing_setting_and_adding_to_single_consumed_gradients(mode):
     pair = Pair(MODES[mode])
@@ -160,7 +161,7 @@ def test_clearing_setting_and_adding_to_single_consumed_gradients(mode):
         step_both(pair)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", MODES)
 def test_gradients_set_by_hand_are_averaged(mode):
     pair = Pair(MODES[mode])
@@ -175,7 +176,7 @@ def test_gradients_set_by_hand_are_averaged(mode):
         pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage1", "stage2"])
 def test_one_rank_cannot_clear_what_is_already_in_the_average(mode):
     pair = Pair(MODES[mode])
@@ -190,7 +191,7 @@ def test_one_rank_cannot_clear_what_is_already_in_the_average(mode):
     pair.train(2)
 
 
-@on_ranks(2)
+@on_devices(2)
 @wrappers
 @pytest.mark.parametrize(
     "strategy", [OVERLAP, {"sharded": True, "ranks": {0: {"overlap": True}}}], ids=["all", "one"]
@@ -202,7 +203,7 @@ def test_what_comes_too_late_for_overlap_raises(strategy, ddp):
         pair.optimizer.param_groups[0]["lr"] *= 2
 
     def set_grad():
-        pair.module.head.bias.grad = torch.ones(3, dtype=torch.float64)
+        pair.module.head.bias.grad = torch.ones_like(pair.reference.head.bias)
 
     def edit_weight():
         pair.module.head.bias.detach().mul_(1)
@@ -232,7 +233,7 @@ def test_what_comes_too_late_for_overlap_raises(strategy, ddp):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @kept
 @pytest.mark.parametrize(
     "how", ["zeroes in place", "clears and retries", "clips before the other has finished"]
@@ -240,6 +241,16 @@ def test_what_comes_too_late_for_overlap_raises(strategy, ddp):
 def test_kept_gradients_that_the_ranks_treat_differently_raise(how, mode):
     pair = Pair(MODES[mode])
     loss_of(pair.model, rank()).backward()
+    if "zeroes" in how and own_device().type != "cpu":  # To see zeros there, the host would have to wait.
+        if rank() == 1:
+            pair.model.zero_grad(set_to_none=False)
+        with pytest.warns(UserWarning, match="drifted apart"):
+            for step in range(4):
+                pair.optimizer.step()
+                pair.optimizer.zero_grad()
+                loss_of(pair.model, step, rank()).backward()
+                torch.accelerator.synchronize()
+        return
     with pytest.raises(
         distopt.StrategyError, match="no_sync" if "clips" in how else r"Only rank 1.*weight=0"
     ):
@@ -255,7 +266,7 @@ def test_kept_gradients_that_the_ranks_treat_differently_raise(how, mode):
     pair.train(2)
 
 
-@on_ranks(3)
+@on_devices(3)
 @kept
 def test_an_edit_that_only_one_rank_makes_holds_for_all(mode):
     pair = Pair(MODES[mode])
@@ -266,7 +277,7 @@ def test_an_edit_that_only_one_rank_makes_holds_for_all(mode):
         step_both(pair)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2"])
 def test_clearing_discards_the_weight_also_beside_a_parameter_outside_the_optimizer(mode):
     pair = Pair(MODES[mode], lambda params: torch.optim.SGD(list(params)[2:], lr=0.1))
@@ -280,7 +291,7 @@ def test_clearing_discards_the_weight_also_beside_a_parameter_outside_the_optimi
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2"])
 def test_a_backward_after_one_of_weight_0_does_not_count_the_others_twice(mode):
     pair = Pair(MODES[mode])
@@ -292,7 +303,7 @@ def test_a_backward_after_one_of_weight_0_does_not_count_the_others_twice(mode):
     pair.check()
 
 
-@on_ranks(1)
+@on_devices(1)
 def test_a_grad_written_in_place_without_a_backward_warns():
     pair = Pair()
     loss_of(pair.model, 0).backward()

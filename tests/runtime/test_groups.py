@@ -12,7 +12,8 @@ import distopt
 from distopt.cli.explain import chain_for
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
 from distopt.transport import Group
-from tests.ranks import on_ranks, rank
+from tests.places import CPU, LIKE_NCCL
+from tests.ranks import on_devices, on_ranks, rank
 from tests.runtime.oracle import (
     OPTIMIZERS,
     Pair,
@@ -37,7 +38,7 @@ transports = pytest.mark.parametrize("transport", ["auto", "collective"])
 
 
 def held(pair, key="momentum_buffer"):
-    return b"".join(entry[key].numpy().tobytes() for entry in pair.optimizer.state.values())
+    return b"".join(entry[key].cpu().numpy().tobytes() for entry in pair.optimizer.state.values())
 
 
 @pytest.mark.mostly_slow
@@ -80,7 +81,7 @@ def test_with_masters_the_sum_of_a_group_is_not_rounded(transport):
     assert model[0].tolist() == [-0.25] * 256
 
 
-@on_ranks(4)
+@on_ranks(4, at=[CPU, LIKE_NCCL])
 @pytest.mark.parametrize("mode", MODES)
 def test_sparse_tables(mode):
     clip = {"clip": {"max_norm": 0.05}} if mode == "stage2" else {}
@@ -90,7 +91,7 @@ def test_sparse_tables(mode):
         pair.step(lambda model, other, s=step, users=users: model(s, other, lookups=6 * (other in users)))
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_an_inf_on_one_rank_of_the_last_group_is_skipped_by_all():
     pair = Pair(STAGE_2 | {"skip_nonfinite": True})
@@ -101,7 +102,7 @@ def test_an_inf_on_one_rank_of_the_last_group_is_skipped_by_all():
     pair.train(1)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_a_later_group_of_parameters_and_one_outside_the_optimizer():
     pair = Pair(STAGE_2, lambda params: OPTIMIZERS["sgd"](list(params)[:4]))
     pair.train(1)
@@ -112,7 +113,7 @@ def test_a_later_group_of_parameters_and_one_outside_the_optimizer():
     pair.train(2, start=1)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_the_norm_counts_what_ddp_ignores_on_every_rank_and_the_rest_once():
     models = [build(), build()]
     for module in models:
@@ -150,7 +151,7 @@ def test_groups_that_round_differently_adopt_the_weights_of_the_first(cause):
             pair.train(2)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_ranks_at_one_position_take_the_kernel_that_all_of_them_have():
     with pytest.MonkeyPatch.context() as patch:
         if rank() == 3:
@@ -161,7 +162,7 @@ def test_ranks_at_one_position_take_the_kernel_that_all_of_them_have():
     pair.train(1)
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize(
     ("extra", "ratio"),
     [({}, 1), ({"ranks": {"1,3": {"sharded": {"share": 3}}}}, 1), ({"ranks": {3: {"sharded": False}}}, 1.5)],
@@ -209,7 +210,7 @@ def test_a_failure_reaches_every_group_and_closing_leaves_none(transport):
     assert len(dist.distributed_c10d._world.pg_map) <= groups
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.filterwarnings("ignore:.*all its ranks are one group")
 def test_groups_of_one_shard_nothing_and_a_larger_size_is_one_group():
     pair = Pair({"sharded": {"group_size": 1, "stage": 2}})

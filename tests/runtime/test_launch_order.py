@@ -4,7 +4,6 @@ On the simulated device, as on a GPU, two orders would hang.
 """
 
 import contextlib
-import copy
 import time
 
 import pytest
@@ -12,8 +11,7 @@ import torch
 import torch.distributed as dist
 
 from distopt._compat.autograd import in_backward
-from tests.accelerators import accelerator, device_group, on_accelerators
-from tests.ranks import rank, world
+from tests.ranks import on_simulated, rank, world
 from tests.runtime.oracle import MODES, OVERLAP, Net, Pair, build, everyones, loss_of
 from tests.runtime.test_simulated import STAGES, pair_in
 from tests.simulated import backend
@@ -59,15 +57,13 @@ class Talkative(Net):
 @contextlib.contextmanager
 def talkative_pair(strategy, ddp=None):
     """Afterwards, `backend.launched` is known to be the same on all ranks."""
-    with device_group() as group:
-        reference = build(Talkative)
-        model = copy.deepcopy(reference).to(accelerator())
-        model.group, ddp = group, ddp and ddp | {"process_group": group}
-        pair = Pair(strategy | {"bucket_mb": 1e-6}, "adamw", model, ddp, reference, process_group=group)
-        backend.launched.clear()
-        yield pair
-        assert all(other == backend.launched for other in everyones(backend.launched))
-        pair.optimizer.close()
+    model, reference = build(Talkative), build(Talkative, device="cpu")
+    model.group = dist.group.WORLD
+    pair = Pair(strategy | {"bucket_mb": 1e-6}, "adamw", model, ddp, reference)
+    backend.launched.clear()
+    yield pair
+    assert all(other == backend.launched for other in everyones(backend.launched))
+    pair.optimizer.close()
 
 
 def overlapped(launches):
@@ -88,7 +84,7 @@ SKIPPED = [
 
 
 @pytest.mark.mostly_slow
-@on_accelerators(2, 3)
+@on_simulated(2, 3)
 @strategies
 @pytest.mark.parametrize("ddp", [None, {"find_unused_parameters": True}], ids=["module", "ddp"])
 def test_parameters_may_be_unused_on_some_ranks_or_on_all(strategy, ddp):
@@ -98,7 +94,7 @@ def test_parameters_may_be_unused_on_some_ranks_or_on_all(strategy, ddp):
 
 
 @pytest.mark.slow
-@on_accelerators(2)
+@on_simulated(2)
 @pytest.mark.parametrize("mode", ["plain", "overlap"])
 def test_a_slow_rank_changes_neither_the_order_nor_the_overlap(mode):
     with talkative_pair(MODES[mode]) as pair:
@@ -112,7 +108,7 @@ def test_a_slow_rank_changes_neither_the_order_nor_the_overlap(mode):
         assert orders[0] == orders[1] and overlapped(orders[0])
 
 
-@on_accelerators(2)
+@on_simulated(2)
 @pytest.mark.parametrize("mode", MODES)
 def test_under_no_sync_ranks_may_run_their_layers_in_different_orders(mode):
     with talkative_pair(MODES[mode]) as pair:
@@ -130,12 +126,12 @@ def test_under_no_sync_ranks_may_run_their_layers_in_different_orders(mode):
 
 
 @pytest.mark.mostly_slow
-@on_accelerators(2, 3)
+@on_simulated(2, 3)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("stage", ["none", "lars", "uneven"])
 def test_no_collective_in_backward_is_the_first_of_its_kind_and_size(mode, stage):
     """NCCL would hold up the host for it, until all ranks have got that far."""
-    with device_group() as group, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         launch, kinds = backend.Backend._launch, {True: set(), False: set()}
 
         def noting(*args):
@@ -145,7 +141,7 @@ def test_no_collective_in_backward_is_the_first_of_its_kind_and_size(mode, stage
             return work
 
         patch.setattr(backend.Backend, "_launch", noting)
-        pair = pair_in(group, {"sharded": stage == "uneven"} | MODES[mode] | STAGES[stage])
+        pair = pair_in({"sharded": stage == "uneven"} | MODES[mode] | STAGES[stage])
         by_wrap = set(kinds[False])
         pair.train(1)
         assert kinds[True] and kinds[True] <= by_wrap

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from distopt.optimizer import engine_of
-from tests.accelerators import device_group, on_accelerators
-from tests.ranks import on_ranks, rank
+from tests.places import own_device
+from tests.ranks import on_accelerators, on_ranks, rank
 from tests.runtime.layers import wrap_layers
 from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, build, loss_of
 from tests.runtime.test_pending_reads import held_up
@@ -115,10 +115,12 @@ def test_nor_does_one_that_clips_or_has_an_unknown_optimizer(mode):
 
 @on_accelerators(2)
 def test_nor_does_one_on_a_device():
-    with device_group() as group:
-        _, optimizer, step = wrap_layers(group, FAST | {"clip": {"max_norm": 1}})
-        assert garbage_of(step) == 0
-        optimizer.close()
+    _, optimizer, step = wrap_layers(FAST | {"clip": {"max_norm": 1}})
+    assert garbage_of(step) == 0
+    # A forked worker that collected the copy of this would call CUDA.
+    optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device=own_device())
+    assert garbage_of(step) == 0
+    optimizer.close()
 
 
 @on_ranks(2)

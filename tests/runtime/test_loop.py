@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import distopt
-from tests.ranks import on_ranks, rank, world
+from tests.places import own_device
+from tests.ranks import on_devices, on_ranks, rank, world
 from tests.runtime.oracle import (
     MODES,
     OPTIMIZERS,
@@ -30,7 +31,7 @@ modes = pytest.mark.parametrize("mode", MODES)
 wrappers = pytest.mark.parametrize("ddp", [None, {"find_unused_parameters": True}], ids=["module", "ddp"])
 
 
-@on_ranks(3)
+@on_devices(3)
 @modes
 def test_groups_with_an_empty_one(mode):
     def make(params):
@@ -47,7 +48,7 @@ def test_groups_with_an_empty_one(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @pytest.mark.parametrize("built_on", ["original", "wrapped"])
 def test_one_cycle_rewrites_lr_and_beta_without_warnings(mode, built_on):
@@ -71,7 +72,7 @@ def test_one_cycle_rewrites_lr_and_beta_without_warnings(mode, built_on):
     assert pair.optimizer.param_groups[0]["betas"] == pair.plain.param_groups[0]["betas"] != (0.9, 0.999)
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_momentum_that_is_turned_on_later(mode):
     pair = Pair(MODES[mode], lambda params: torch.optim.SGD(params, lr=0.1, dampening=0.5))
@@ -82,7 +83,7 @@ def test_momentum_that_is_turned_on_later(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @wrappers
 def test_closure(mode, ddp):
@@ -102,7 +103,7 @@ def test_closure(mode, ddp):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @wrappers
 def test_no_sync_adds_up_undivided(mode, ddp):
@@ -122,7 +123,7 @@ def test_no_sync_adds_up_undivided(mode, ddp):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @wrappers
 def test_gradients_left_under_no_sync_are_reduced_by_step(mode, ddp):
@@ -136,7 +137,7 @@ def test_gradients_left_under_no_sync_are_reduced_by_step(mode, ddp):
     pair.train(2)
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("mode", ["plain", "stage1", "stage2", "forward"])
 def test_every_backward_before_a_step_counts_however_many_a_rank_runs(mode):
     pair = Pair(MODES[mode])
@@ -153,7 +154,7 @@ def test_every_backward_before_a_step_counts_however_many_a_rank_runs(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @wrappers
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -180,7 +181,7 @@ def test_wherever_gradients_are_cleared(where, set_to_none, ddp, mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @modes
 @wrappers
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -216,13 +217,13 @@ class Odd(nn.Module):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(3)
+@on_devices(3)
 @modes
 @wrappers
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad"])
 def test_unusual_parameters(optimizer, ddp, mode):
     torch.manual_seed(0)
-    pair = Pair(MODES[mode], optimizer, Odd(), ddp)
+    pair = Pair(MODES[mode], optimizer, Odd().to(own_device()), ddp)
 
     def loss(model, other, step):
         scalar = getattr(model, "module", model).scalar
@@ -247,7 +248,7 @@ def test_three_ranks_and_two_elements(mode, transport):
         )
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_freezing_and_thawing_in_mid_run(mode):
     model = build()
@@ -262,7 +263,7 @@ def test_freezing_and_thawing_in_mid_run(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @wrappers
 def test_trainable_parameters_outside_the_optimizer_get_the_average(mode, ddp):
@@ -272,7 +273,7 @@ def test_trainable_parameters_outside_the_optimizer_get_the_average(mode, ddp):
         torch.testing.assert_close(pair.module.first.weight.grad, pair.reference.first.weight.grad)
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_ranks_start_from_the_first_ranks_weights_and_buffers(mode):
     def make():
@@ -295,7 +296,7 @@ def test_ranks_start_from_the_first_ranks_weights_and_buffers(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(3)
+@on_devices(3)
 @modes
 @pytest.mark.parametrize("ddp", [False, True])
 def test_sub_groups_train_apart(mode, ddp):
@@ -323,7 +324,7 @@ def test_sub_groups_train_apart(mode, ddp):
     dist.destroy_process_group(group)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_the_strategy_builds_the_optimizer():
     block = {
         "name": "adamw",
@@ -346,7 +347,7 @@ def test_the_strategy_builds_the_optimizer():
     assert_same_weights(model, reference)
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_weights_written_after_wrap_are_trained(mode):
     pair = Pair(MODES[mode])
@@ -361,7 +362,7 @@ def test_weights_written_after_wrap_are_trained(mode):
     pair.train(2)
 
 
-@on_ranks(1)
+@on_devices(1)
 @modes
 def test_the_model_stays_an_ordinary_module(mode):
     pair = Pair(MODES[mode] | {"bucket_mb": 100})
@@ -369,14 +370,14 @@ def test_the_model_stays_an_ordinary_module(mode):
     pair.optimizer.step()
     twin = copy.deepcopy(pair.module)
     assert type(twin) is Net and type(twin.head.bias) is nn.Parameter and bits(twin) == bits(pair.module)
-    pair.module.to("cpu").double()
+    pair.module.to(own_device()).double()
     file = io.BytesIO()
     torch.save(pair.module.head.bias, file)
     assert len(file.getvalue()) < 2000 < len(bits(pair.module))
     assert len({param.untyped_storage().data_ptr() for param in pair.module.parameters()}) == 8
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["stage1", "overlap"])
 def test_step_hooks_run_once(mode):
     calls = []
@@ -395,7 +396,7 @@ def test_step_hooks_run_once(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @modes
 @wrappers
 def test_close_leaves_a_model_that_can_be_wrapped_again(mode, ddp):

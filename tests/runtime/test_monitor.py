@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from tests.ranks import on_ranks, rank, world
+from tests.ranks import on_devices, on_ranks, rank, world
 from tests.runtime.oracle import FAST, MODES, OVERLAP, STAGE_2, TRANSPORTS, Pair, bits, build, loss_of
 from tests.runtime.test_stock_loops import backward, finish
 
@@ -54,7 +54,7 @@ def test_one_rank_alone_reads_each_parameters_norm_and_no_bit_changes(way, trans
     assert without.optimizer.last_step.grad_norms is without.optimizer.last_step.grad_norm is None
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage1", "stage2", "forward"])
 @pytest.mark.parametrize("clipper", ["torch", "method", "stage"])
 def test_the_norms_come_before_clipping_and_without_the_scalers_scale(mode, clipper):
@@ -72,7 +72,7 @@ def test_the_norms_come_before_clipping_and_without_the_scalers_scale(mode, clip
     assert_reported(pair.optimizer, norms_of(pair.reference, world()))
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("reduce", ["last", "every"])
 @pytest.mark.parametrize("mode", ["stage2", "overlap"])
 def test_a_window_reports_its_mean_also_when_it_is_flushed(reduce, mode):
@@ -90,7 +90,7 @@ def test_a_window_reports_its_mean_also_when_it_is_flushed(reduce, mode):
         pair.plain.step(), pair.plain.zero_grad()
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_rank_without_data_gets_them_too(mode):
     pair = Pair(MODES[mode] | MONITOR)
@@ -102,7 +102,7 @@ def test_a_rank_without_data_gets_them_too(mode):
     assert pair.optimizer.last_step.grad_norms is None
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_skipped_update_shows_which_gradient_was_not_finite():
     pair = Pair(STAGE_2 | MONITOR | {"precision": {"loss_scale": "dynamic"}})
     pair.optimizer.backward(
@@ -114,7 +114,7 @@ def test_a_skipped_update_shows_which_gradient_was_not_finite():
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_max_value_comes_before_max_norm_and_alone_works_during_backward(way, dtype):
@@ -134,7 +134,7 @@ def test_max_value_comes_before_max_norm_and_alone_works_during_backward(way, dt
             )
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2"])
 def test_max_value_hides_no_overflow(mode):
     pair = Pair(MODES[mode] | {"clip": {"max_value": 0.01}, "precision": {"loss_scale": "dynamic"}})

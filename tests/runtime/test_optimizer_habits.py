@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distopt
-from tests.ranks import on_ranks, rank, world
+from tests.ranks import on_devices, on_ranks, rank, world
 from tests.runtime.oracle import (
     FORWARD,
     MODES,
@@ -73,7 +73,7 @@ COUPLED = {
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("name", COUPLED)
 def test_one_that_looks_across_tensors_is_refused_in_parts_and_right_under_the_remedy(name):
     for strategy in IN_PARTS:
@@ -84,7 +84,7 @@ def test_one_that_looks_across_tensors_is_refused_in_parts_and_right_under_the_r
     Pair({"clip": {"max_norm": 0.5}}, COUPLED[name]).train(6)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_it_is_also_found_at_the_start_of_a_warm_up_and_among_unshared_parameters():
     def warming_up(params):
         optimizer = prodigyopt.Prodigy(params)
@@ -100,7 +100,7 @@ def test_it_is_also_found_at_the_start_of_a_warm_up_and_among_unshared_parameter
 
 
 @pytest.mark.mostly_slow
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("mode", ["stage1", "overlap"])
 @pytest.mark.parametrize("name", ["Lion", "AdamP", "AdaBelief", "MADGRAD", "Ranger", "SM3", "Lamb"])
 def test_one_that_treats_each_tensor_by_itself_is_not_refused(name, mode):
@@ -109,7 +109,7 @@ def test_one_that_treats_each_tensor_by_itself_is_not_refused(name, mode):
     assert "could not be checked" not in str(pair.optimizer.plan)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_the_probe_leaves_no_trace_and_the_plan_says_if_it_cannot_run():
     class Fussy(Simple):
         def __init__(self, params):
@@ -134,14 +134,14 @@ def test_the_probe_leaves_no_trace_and_the_plan_says_if_it_cannot_run():
     assert "could not be checked" in " ".join(plan.split()) and "not my kind" in " ".join(plan.split())
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_one_that_takes_its_tensors_in_pairs_is_refused_too():
     model = nn.Sequential(*(nn.Linear(*sides, bias=False) for sides in ((20, 2), (2, 30), (30, 4), (4, 24))))
     with pytest.raises(distopt.StrategyError, match=r"LoRARite .*other tensors"):
         distopt.wrap(model, pytorch_optimizer.LoRARite(model.parameters()), {"sharded": True})
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_the_probe_cannot_reach_the_model_through_a_closure():
     class Shrinking(torch.optim.SGD):
         def step(self, closure=None):
@@ -155,7 +155,7 @@ def test_the_probe_cannot_reach_the_model_through_a_closure():
     assert bits(model) == before
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_closure_is_refused_only_for_an_optimizer_that_goes_by_its_loss():
     class Polyak(Steered):
         def step(self, closure=None):
@@ -187,14 +187,14 @@ class Counting(Simple):
         return param.grad * self.table["gain"] / self.count * (1 + (self.phase == "fast"))
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("on", ["optimizer", "original"])
-def test_attributes_can_be_read_reset_and_edited_and_outlast_a_load(on, mode):
+@pytest.mark.parametrize("via", ["optimizer", "original"])
+def test_attributes_can_be_read_reset_and_edited_and_outlast_a_load(via, mode):
     pair = Pair(MODES[mode], Counting)
     pair.train(2)
     pair.optimizer.synchronize()
-    for optimizer in (getattr(pair, on), pair.plain):
+    for optimizer in (getattr(pair, via), pair.plain):
         assert optimizer.count == 2
         optimizer.count, optimizer.table["gain"] = 0, 0.5
         optimizer.hurry()
@@ -239,7 +239,7 @@ def test_one_that_shares_out_its_own_work_is_refused_in_parts_and_resumes_when_w
 
 class Langevin(Simple):
     def direction(self, param, index):
-        return param.grad + torch.randn_like(param) + torch.rand(param.shape) - 0.5
+        return param.grad + torch.randn_like(param) + torch.rand(param.shape, device=param.device) - 0.5
 
 
 class Jittery(Simple):
@@ -247,7 +247,7 @@ class Jittery(Simple):
         return param.grad * random.random()
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("cls", [Langevin, Jittery])
 def test_with_whole_steps_the_noise_is_that_of_one_process_with_the_first_ranks_seed(cls):
     pair = Pair({}, cls)
@@ -295,7 +295,7 @@ def noise_of(strategy, source, steps=3):
     return torch.stack(start).diff(dim=0).view(steps * 8, -1) / 0.05
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("source", ["optimizer", "transform"])
 def test_in_parts_the_noise_is_independent_and_leaves_the_models_generator_alone(source):
     expected = noise_of(MODES["stage1"], source)
@@ -307,7 +307,7 @@ def test_in_parts_the_noise_is_independent_and_leaves_the_models_generator_alone
     assert source == "optimizer" or torch.equal(unsharded, expected)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_groups_that_hold_the_same_state_draw_the_same_noise():
     assert noise_of({"sharded": {"group_size": 2}}, "optimizer").any()
 
@@ -335,7 +335,7 @@ class Steered(Simple):
         return param.grad * self.factor * self.gain
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2", "forward"])
 def test_keyword_arguments_and_attributes_reach_the_step(mode):
     pair = Pair(MODES[mode], Steered)
@@ -353,7 +353,7 @@ def test_keyword_arguments_and_attributes_reach_the_step(mode):
         pair.optimizer.step(other=1)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_keyword_argument_comes_too_late_for_an_update_in_backward():
     class Demanding(Steered):
         def step(self, closure=None, *, factor):
@@ -367,7 +367,7 @@ def test_a_keyword_argument_comes_too_late_for_an_update_in_backward():
         pair.optimizer.step(factor=2)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2"])
 def test_the_remedy_for_an_optimizer_around_another_gives_its_result(mode):
     def around(inner):

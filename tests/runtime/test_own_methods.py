@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import distopt
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_devices, rank
 from tests.runtime.oracle import MODES, OVERLAP, Both, Pair, batch, bits, build, loss_of
 
 modes = pytest.mark.parametrize("mode", MODES)
@@ -22,23 +22,23 @@ def schedule_free(params):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(1, 3)
+@on_devices(1, 3)
 @modes
-@pytest.mark.parametrize("on", ["optimizer", "original"])
+@pytest.mark.parametrize("via", ["optimizer", "original"])
 @pytest.mark.parametrize("cls", ["AdamWScheduleFree", "SGDScheduleFree"])
-def test_a_schedule_free_optimizer_ships_its_average(cls, on, mode):
+def test_a_schedule_free_optimizer_ships_its_average(cls, via, mode):
     pair = Pair(MODES[mode], lambda params: getattr(schedulefree, cls)(params, lr=0.05))
     for start in (0, 3):
         for name in ("train", "train"):
-            getattr(getattr(pair, on), name)(), getattr(pair.plain, name)()
+            getattr(getattr(pair, via), name)(), getattr(pair.plain, name)()
         pair.train(3, start)
         before = bits(pair.module)
-        getattr(pair, on).eval(), pair.plain.eval()
+        getattr(pair, via).eval(), pair.plain.eval()
         pair.check()
         assert bits(pair.module) != before and not pair.optimizer.param_groups[0]["train_mode"]
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_a_rank_that_owns_no_tensor_takes_part_and_a_checkpoint_keeps_the_mode(tmp_path):
     def one_layer():
         return Pair({"sharded": True}, schedule_free, build(lambda: nn.Linear(7, 3, bias=False)))
@@ -53,7 +53,7 @@ def test_a_rank_that_owns_no_tensor_takes_part_and_a_checkpoint_keeps_the_mode(t
     resumed.train(2, 3)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_with_masters_there_and_back_loses_no_more_than_fp32_does():
     model = build(dtype=torch.bfloat16)
     reference = copy.deepcopy(model).float()
@@ -109,7 +109,7 @@ class Handy(torch.optim.Optimizer):
             param.data = value
 
 
-@on_ranks(3)
+@on_devices(3)
 @modes
 def test_methods_that_copy_through_data_and_contexts(mode):
     pair = Pair(MODES[mode], Handy)
@@ -126,7 +126,7 @@ def test_methods_that_copy_through_data_and_contexts(mode):
     assert given == "inside"
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage1", "stage2"])
 def test_a_method_sees_the_gradient_or_raises_as_reading_it_does(mode):
     pair = Pair(MODES[mode], Handy)
@@ -142,7 +142,7 @@ def test_a_method_sees_the_gradient_or_raises_as_reading_it_does(mode):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_method_that_only_reads_is_not_collective_and_never_gives_a_part_for_the_whole():
     pair = Pair(OVERLAP, Handy)
     if rank() == 0:
@@ -153,7 +153,7 @@ def test_a_method_that_only_reads_is_not_collective_and_never_gives_a_part_for_t
     assert Pair({}, Handy).optimizer.total() == pair.plain.total()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_one_that_moves_weights_raises_on_one_rank_alone_and_in_mid_update():
     pair = Pair({"sharded": True}, schedule_free)
     pair.train(2)
@@ -166,7 +166,7 @@ def test_one_that_moves_weights_raises_on_one_rank_alone_and_in_mid_update():
         pair.optimizer.eval()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_in_a_list_it_goes_to_those_that_have_it():
     def three(params):
         params = list(params)

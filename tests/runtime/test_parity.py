@@ -8,7 +8,10 @@ import torch.distributed as dist
 import torch.distributed.optim
 
 import distopt
-from tests.ranks import on_ranks, run, world
+from distopt.kernels import available
+from tests.accelerators import backend
+from tests.places import own_device
+from tests.ranks import each_device, on_devices, run, world
 from tests.runtime.oracle import MODES, OPTIMIZERS, Pair, build, loss_of
 from tests.timm_oracle import timm_optimizer
 
@@ -26,14 +29,16 @@ def name_of(strategy):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(1, 2, 3)
+@on_devices(1, 2, 3)
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
 @pytest.mark.parametrize("strategy", SUBSETS, ids=name_of)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_matrix(optimizer, strategy, ddp):
     needs_group = ddp is not None and world() == 1
     if needs_group:
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(
+            "gloo" if own_device().type == "cpu" else backend(), store=dist.HashStore(), rank=0, world_size=1
+        )
     pair = Pair(strategy, optimizer, build(dtype=torch.float32), ddp)
     pair.train(4)
     pair.optimizer.check_replicas()
@@ -55,7 +60,8 @@ def functional_cases():
 
 
 @pytest.mark.parametrize(("home", "optimizer", "strategy", "ddp", "size"), list(functional_cases()))
-def test_matrix_of_functional_optimizers(home, optimizer, strategy, ddp, size):
+@each_device
+def test_matrix_of_functional_optimizers(on, home, optimizer, strategy, ddp, size):
     def functional(params):
         params = list(params)
         plain = OPTIMIZERS[optimizer](params)
@@ -70,11 +76,11 @@ def test_matrix_of_functional_optimizers(home, optimizer, strategy, ddp, size):
         pair.optimizer.check_replicas()
         pair.optimizer.close()
 
-    run(size, body)
+    run(size, body, on=on)
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("share", [1, 2.5])
 @pytest.mark.parametrize("lars", [False, True])
 @pytest.mark.parametrize("mode", MODES)
@@ -86,18 +92,20 @@ def test_collective_transport(mode, lars, share):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("kernel", ["native", "fused", "foreach", "reference", "script"])
 @pytest.mark.parametrize("lars", [False, True])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_kernel(optimizer, lars, kernel):
+    if kernel == "native" and own_device().type != "cpu":  # The device's own takes its place.
+        kernel = available(own_device(), torch.float32)[0]
     strategy = MODES["stage2"] | {"kernel": kernel, "lars": lars, "clip": {"max_norm": 0.5}}
     pair = Pair(strategy, optimizer, build(dtype=torch.float32))
     assert f"Kernel: {kernel}" in str(pair.optimizer.plan)
     pair.train()
 
 
-@on_ranks(1, 2, 3)
+@on_devices(1, 2, 3)
 @pytest.mark.parametrize("mode", ["stage1", "overlap"])
 @pytest.mark.parametrize("name", ["lars", "lamb"])
 def test_trust_ratios_match_timm_across_shard_edges(name, mode):
@@ -117,7 +125,7 @@ def test_trust_ratios_match_timm_across_shard_edges(name, mode):
     pair.train()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_lars_without_decay_still_adapts():
     pair = Pair({"lars": True, "sharded": True}, lambda params: torch.optim.SGD(params, lr=0.5))
     before = pair.module.second.weight.detach().clone()
@@ -126,7 +134,7 @@ def test_lars_without_decay_still_adapts():
     assert moved.item() == pytest.approx(0.5 * 0.001)
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("mode", ["stage1", "overlap"])
 def test_lars_exclusions_and_own_decay(mode):
     lars = {"exclude": [{"ndim": 1}, "head.*"], "weight_decay": 0.2, "coeff": 0.1}
@@ -134,7 +142,7 @@ def test_lars_exclusions_and_own_decay(mode):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("mode", ["stage1", "overlap"])
 @pytest.mark.parametrize(
     "make",

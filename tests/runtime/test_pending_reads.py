@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import distopt
 from distopt._compat import dispatch
+from distopt.runtime.core.worker import Task
 from distopt.runtime.setup import planner
 from distopt.runtime.step import pending_params
-from tests.accelerators import device_group, on_accelerators
-from tests.ranks import on_ranks, rank, world
+from tests.ranks import on_accelerators, on_ranks, rank, world
 from tests.runtime.oracle import Net, Pair, bits, build, loss_of
 from tests.runtime.test_forward import TINY, Shuffled, own, slowed, step_without_waiting
 from tests.runtime.test_simulated import pair_in
@@ -26,7 +26,7 @@ from tests.runtime.test_simulated import pair_in
 def held_up(patch):
     """Updates are slow, and their parameters are guarded even if one has happened to end."""
     slowed(patch, lambda _: time.sleep(0.01))
-    patch.setattr(pending_params, "_is_over", lambda task: False)
+    patch.setattr(Task, "is_over", lambda task: False)
 
 
 def twice(weight: torch.Tensor):
@@ -152,19 +152,18 @@ def test_a_forked_child_reads_the_new_weights(transport):
 
 @on_accelerators(2)
 def test_on_a_device_such_a_read_follows_the_update_without_a_race():
-    with device_group() as group:
-        pair = pair_in(group, TINY)
-        for step in range(2):
-            loss_of(pair.model, step, rank()).backward()
-            pair.follow(loss_of(pair.reference, step, other) for other in range(world()))
-            pair.optimizer.step()
-            pair.optimizer.zero_grad()
-            assert type(own(pair.module.head, "bias")) is not nn.Parameter
-            ours, theirs = (
-                torch.as_tensor(own(model.head, "bias"), dtype=torch.float32) for model, _ in pair.sides()
-            )
-            torch.testing.assert_close(ours.cpu(), theirs)
-        pair.optimizer.close()
+    pair = pair_in(TINY)
+    for step in range(2):
+        loss_of(pair.model, step, rank()).backward()
+        pair.follow(loss_of(pair.reference, step, other) for other in range(world()))
+        pair.optimizer.step()
+        pair.optimizer.zero_grad()
+        assert type(own(pair.module.head, "bias")) is not nn.Parameter
+        ours, theirs = (
+            torch.as_tensor(own(model.head, "bias"), dtype=torch.float32) for model, _ in pair.sides()
+        )
+        torch.testing.assert_close(ours.cpu(), theirs)
+    pair.optimizer.close()
 
 
 def as_an_extension_reads(weight):

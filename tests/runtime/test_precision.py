@@ -7,9 +7,11 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import distopt
-from tests.ranks import on_ranks, rank, world
+from tests.places import own_device
+from tests.ranks import on_devices, on_ranks, rank, world
 from tests.runtime.oracle import (
     MODES,
     OPTIMIZERS,
@@ -36,7 +38,7 @@ def state_bits(optimizer):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(1, 2, 3)
+@on_devices(1, 2, 3)
 @late_modes
 @pytest.mark.parametrize("through", ["stage", "method"])
 @pytest.mark.parametrize("max_norm", [1e-9, 0.3, 100])
@@ -57,7 +59,7 @@ def test_clip_by_the_global_norm(max_norm, through, mode):
         assert returned is None or returned.item() == last.grad_norm
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_shard_norms_3_and_4_share_one_factor():
     model = nn.ParameterList([torch.zeros(128)])
     optimizer = distopt.wrap(
@@ -68,7 +70,7 @@ def test_shard_norms_3_and_4_share_one_factor():
     assert model[0][[0, 64]].tolist() == pytest.approx([-0.6, -0.8])
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_the_norm_of_a_long_fp32_tensor_is_accurate():
     model = nn.ParameterList([torch.zeros(3_000_000)])
     optimizer = distopt.wrap(model, torch.optim.SGD(model.parameters()), MODES["stage2"])
@@ -76,7 +78,7 @@ def test_the_norm_of_a_long_fp32_tensor_is_accurate():
     assert optimizer.clip_grad_norm_(math.inf).item() == pytest.approx(0.1 * math.sqrt(3e6), rel=1e-4)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("reduce", ["last", "every"])
 def test_the_method_inside_a_window_clips_the_windows_mean(reduce):
     pair = Pair(MODES["stage2"] | {"accumulate": {"steps": 2, "reduce": reduce}})
@@ -91,7 +93,7 @@ def test_the_method_inside_a_window_clips_the_windows_mean(reduce):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @late_modes
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
 def test_the_loss_scale_does_not_change_the_update(mode, ddp):
@@ -110,7 +112,7 @@ def test_the_loss_scale_does_not_change_the_update(mode, ddp):
     assert len(results) == 1
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_under_a_loss_scale_grad_is_the_true_average_and_plain_backward_raises():
     pair = Pair({"sharded": True, "precision": {"loss_scale": "dynamic"}})
     with pytest.raises(distopt.DistoptError, match=r"optimizer\.backward\(loss\)"):
@@ -180,7 +182,9 @@ class Masters:
 def masters_of(optimizer):
     optimizer.consolidate_state_dict()
     state = optimizer.state_dict()["state"]
-    return everyones([entry.get("master_weight") for entry in state.values()] if rank() == 0 else None)[0]
+    masters = [entry.get("master_weight") for entry in state.values()] if rank() == 0 else None
+    masters = everyones(tree_map_only(torch.Tensor, torch.Tensor.cpu, masters))[0]
+    return tree_map_only(torch.Tensor, lambda master: master.to(own_device()), masters)
 
 
 @pytest.mark.mostly_slow
@@ -214,7 +218,7 @@ def test_master_weights(steps, optimizer, dtype, transport, mode):
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 @pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.RMSprop])
 def test_weights_loaded_after_wrap_survive_the_masters(mode, make):
@@ -227,7 +231,7 @@ def test_weights_loaded_after_wrap_survive_the_masters(mode, make):
     assert bits(model) == bits(loaded)
 
 
-@on_ranks(2)
+@on_devices(2)
 @late_modes
 @pytest.mark.parametrize(
     "accumulate", [False, {"steps": 2, "reduce": "last"}, {"steps": 2, "reduce": "every"}], ids=str
@@ -277,7 +281,7 @@ def test_reduce_dtype_halves_the_gradients_on_the_link(mode, transport, wire):
     assert ("summed in float32" in str(pair.optimizer.plan)) == (transport != "collective")
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_point_to_point_sums_narrow_gradients_in_fp32():
     model = nn.ParameterList([torch.zeros(3 * 64)])
     strategy = MODES["stage2"] | {"precision": {"reduce_dtype": "bf16"}}
@@ -315,7 +319,7 @@ def test_autocast_over_mixed_dtypes(mode):
     assert_replicas_identical(model)
 
 
-@on_ranks(1)
+@on_devices(1)
 def test_a_loss_that_is_never_finite_does_not_skip_for_ever():
     pair = Pair({"precision": {"loss_scale": "dynamic"}})
     with warnings.catch_warnings(), pytest.raises(distopt.DistoptError, match="overflow is not the cause"):
@@ -326,7 +330,7 @@ def test_a_loss_that_is_never_finite_does_not_skip_for_ever():
             pair.optimizer.zero_grad()
 
 
-@on_ranks(2)
+@on_devices(2)
 @late_modes
 def test_a_second_clip_sees_what_the_first_has_left(mode):
     pair = Pair(MODES[mode])
@@ -339,7 +343,7 @@ def test_a_second_clip_sees_what_the_first_has_left(mode):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_kept_grad_never_shows_the_loss_scale():
     pair = Pair({"precision": {"loss_scale": 1024}})
     with pair.optimizer.no_sync():
@@ -353,7 +357,7 @@ def test_a_kept_grad_never_shows_the_loss_scale():
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @late_modes
 def test_a_rank_that_gave_nothing_may_clear_after_the_clip(mode):
     pair = Pair(MODES[mode])

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import distopt
-from tests.ranks import rank, run, world
+from tests.ranks import each_place, rank, run, world
 from tests.runtime.draws import BLOCKS, next_draw
 from tests.runtime.oracle import (
     OPTIMIZERS,
@@ -30,6 +30,7 @@ from tests.runtime.oracle import (
     everyones,
     loss_of,
 )
+from tests.simulated import backend
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 100))
 CHUNK = 50
@@ -131,21 +132,19 @@ def start(seed, size):
     return draw, torch.bfloat16 if narrow else torch.float64, pick
 
 
-def check_draw(draw, dtype, pick, seed, device, group, oracle_for=Exact):
+def check_draw(draw, dtype, pick, seed, oracle_for=Exact):
     widths = [pick.choice([1, 5, 16, 40]) for _ in range(pick.randint(1, 3))]
     model = build(lambda: Drawn(widths, tied=pick.random() < 0.3, frozen=pick.random() < 0.3), dtype, seed)
-    reference = copy.deepcopy(model).to(torch.promote_types(dtype, torch.float32))
-    strategy = draw.strategy | ({} if group is None else {"transport": "collective"})
-    ddp = draw.ddp and draw.ddp | {"process_group": group}
-    arguments = (strategy, MAKE[draw.optimizer], model.to(device), ddp, reference)
+    reference = copy.deepcopy(model).to("cpu", torch.promote_types(dtype, torch.float32))
+    arguments = (draw.strategy, MAKE[draw.optimizer], model, draw.ddp, reference)
     if refusals := draw.refusals():
         [(key, _)], before = refusals, bits(model)
         with pytest.raises(distopt.StrategyError, match=rf": {re.escape(key)}[\w.]* on rank"):
-            Pair(*arguments, process_group=group)
+            Pair(*arguments)
         assert bits(model) == before
         return
 
-    pair, lars = Pair(*arguments, process_group=group), draw.blocks("lars")
+    pair, lars = Pair(*arguments), draw.blocks("lars")
     listed = re.findall(r"rank (\d) applies .* to: (.*)", str(pair.optimizer.plan))
     owner = {name: int(index) for index, names in listed for name in names.split(", ")}
     inner = getattr(pair.plain, "optimizer", pair.plain)
@@ -192,7 +191,8 @@ def check_draw(draw, dtype, pick, seed, device, group, oracle_for=Exact):
     pair.optimizer.close()
 
 
-def check_draws(seeds, device="cpu", group=None):
+def check_draws(seeds):
+    backend.launched.clear()
     for seed in seeds:
         draw, dtype, pick = start(seed, world())
         try:
@@ -200,9 +200,11 @@ def check_draws(seeds, device="cpu", group=None):
                 warnings.filterwarnings(
                     "ignore", "Skipped an update: the gradient's norm is \\d|`lars` differs"
                 )
-                check_draw(draw, dtype, pick, seed, device, group)
+                check_draw(draw, dtype, pick, seed)
         except (Exception, pytest.fail.Exception) as error:
             raise AssertionError(f"seed {seed}, {dtype}, to refuse: {draw.refusals()}, {draw}") from error
+    if world() < 4:  # With groups, each rank has other communicators.
+        assert all(other == backend.launched for other in everyones(backend.launched))
 
 
 def seeds_of(size, first, count=CHUNK):
@@ -213,13 +215,15 @@ def seeds_of(size, first, count=CHUNK):
     "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(CHUNK, DRAWS, CHUNK))]
 )
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_draw_matches_one_process_or_is_refused_as_predicted(size, first):
-    run(size, lambda: check_draws(seeds_of(size, first)))
+@each_place
+def test_a_draw_matches_one_process_or_is_refused_as_predicted(on, size, first):
+    run(size, lambda: check_draws(seeds_of(size, first)), on=on)
 
 
 @pytest.mark.parametrize("first", range(0, DRAWS, 2 * CHUNK))
-def test_a_draw_with_groups_matches_one_process_or_is_refused_as_predicted(first):
-    run(4, lambda: check_draws(seeds_of(4, first, CHUNK // 2)))
+@each_place
+def test_a_draw_with_groups_matches_one_process_or_is_refused_as_predicted(on, first):
+    run(4, lambda: check_draws(seeds_of(4, first, CHUNK // 2)), on=on)
 
 
 def test_most_draws_are_valid_and_they_reach_every_stage_and_master_weights():

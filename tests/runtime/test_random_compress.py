@@ -7,8 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.accelerators import accelerator, device_group, on_accelerators
-from tests.ranks import run, world
+from tests.ranks import each_device, run, world
 from tests.runtime.draws import next_draw
 from tests.runtime.rounding import Rounding
 from tests.runtime.test_random import DRAWS, MAKE, check_draw, seeds_of
@@ -27,7 +26,7 @@ def rounding_for(draw):
     return partial(Rounding, twice=not (owned and consumed), every=every, group_size=group_size == 2 and 2)
 
 
-def check_draws(seeds, device="cpu", group=None):
+def check_draws(seeds):
     for seed in seeds:
         pick = random.Random(seed)
         while (draw := next_draw(pick, world(), sorted(MAKE))).refusals() or any(
@@ -44,7 +43,7 @@ def check_draws(seeds, device="cpu", group=None):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                check_draw(draw, torch.float64, pick, seed, device, group, rounding_for(draw))
+                check_draw(draw, torch.float64, pick, seed, rounding_for(draw))
         except Exception as error:
             raise AssertionError(f"seed {seed}, {draw}") from error
 
@@ -53,12 +52,6 @@ def check_draws(seeds, device="cpu", group=None):
     "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(CHUNK, DRAWS, CHUNK))]
 )
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_a_draw_follows_the_formulas(size, first):
-    run(size, lambda: check_draws(seeds_of(size, first, CHUNK)))
-
-
-@pytest.mark.slow
-@on_accelerators(2, 4)
-def test_a_draw_follows_them_on_a_device():
-    with device_group() as group:
-        check_draws(seeds_of(world(), 0, CHUNK), accelerator(), group)
+@each_device
+def test_a_draw_follows_the_formulas(on, size, first):
+    run(size, lambda: check_draws(seeds_of(size, first, CHUNK)), on=on)

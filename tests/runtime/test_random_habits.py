@@ -10,7 +10,8 @@ import schedulefree
 import torch
 
 import distopt
-from tests.ranks import rank, run
+from tests.places import own_device
+from tests.ranks import each_device, rank, run
 from tests.runtime import habits
 from tests.runtime.oracle import Both
 from tests.runtime.test_optimizer_habits import ByDepth
@@ -46,7 +47,9 @@ def evaluate(model, optimizer, held):
 
 
 def register_a_buffer(model, optimizer, held):
-    model.first.register_buffer("seen", torch.tensor(0 if isinstance(optimizer, list) else rank()))
+    model.first.register_buffer(
+        "seen", torch.tensor(0 if isinstance(optimizer, list) else rank()).to(own_device())
+    )
 
 
 HABITS = [
@@ -111,5 +114,6 @@ def check_loops(seeds):
 
 @pytest.mark.parametrize("first", range(0, DRAWS, CHUNK))
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_a_loop_with_habits_matches_one_process_or_raises(size, first):
-    run(size, lambda: check_loops(range(size * 10**7 + first, size * 10**7 + first + CHUNK)))
+@each_device
+def test_a_loop_with_habits_matches_one_process_or_raises(on, size, first):
+    run(size, lambda: check_loops(range(size * 10**7 + first, size * 10**7 + first + CHUNK)), on=on)

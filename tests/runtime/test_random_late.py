@@ -15,8 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distopt
-from tests.accelerators import accelerator, device_group, on_accelerators
-from tests.ranks import rank, run, world
+from tests.ranks import each_place, rank, run, world
 from tests.runtime.oracle import OPTIMIZERS, TRANSPORTS, Net, Pair, build, loss_of
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 30))
@@ -152,18 +151,15 @@ def draw_habits(pick):
     ]
 
 
-def check_loop(seed, device="cpu", group=None):
+def check_loop(seed):
     pick = random.Random(seed)
     habits = draw_habits(pick)
     strategy = distopt.Strategy("fast").to_dict() | {"bucket_mb": pick.choice([1e-6, 0.003, 1])}
-    if group is None:
-        strategy["transport"] = pick.choice(TRANSPORTS)
-        strategy["overlap"] = {"into": pick.choice(["auto", "forward"])}  # The second is as on several hosts.
+    strategy["transport"] = pick.choice(TRANSPORTS)
+    strategy["overlap"] = {"into": pick.choice(["auto", "forward"])}  # The second is as on several hosts.
     # DDP itself does not survive an exception in backward.
     ddp = pick.random() < 0.25 and not any(out_of_memory in own for own in habits)
-    model, options = build(Recomputing).to(device), {"process_group": group} if ddp else None
-    optimizer = pick.choice(sorted(OPTIMIZERS))
-    pair = Pair(strategy, optimizer, model, options, build(Recomputing), process_group=group)
+    pair = Pair(strategy, pick.choice(sorted(OPTIMIZERS)), build(Recomputing), {} if ddp else None)
     ours = Script(pair.model, pair.module, pair.optimizer, [rank()])
     theirs = Script(pair.reference, pair.reference, pair.plain, range(world()))
     try:
@@ -183,15 +179,9 @@ def seeds_of(size, first):
 
 @pytest.mark.parametrize("first", range(0, DRAWS, CHUNK))
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_loop_that_changes_in_mid_run_matches_one_process(size, first):
-    run(size, lambda: list(map(check_loop, seeds_of(size, first))))
-
-
-@on_accelerators(2)
-def test_it_does_on_a_device_too():
-    with device_group() as group:
-        for seed in seeds_of(4, 0)[: CHUNK // 3]:
-            check_loop(seed, accelerator(), group)
+@each_place
+def test_a_loop_that_changes_in_mid_run_matches_one_process(on, size, first):
+    run(size, lambda: list(map(check_loop, seeds_of(size, first))), on=on)
 
 
 def test_the_draws_begin_every_habit_after_some_quiet_updates():

@@ -11,7 +11,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.ranks import rank, run, world
+from tests.places import is_simulated
+from tests.ranks import each_place, rank, run, world
 from tests.runtime.oracle import TRANSPORTS, Both, Pair, build
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 25))
@@ -27,7 +28,7 @@ class Model(nn.Module):
 
     def forward(self, key, extra):
         rows = torch.randint(40, (4,), generator=torch.Generator().manual_seed(hash(key) % 2**31))
-        hidden = self.late(self.first(self.table(rows)).tanh()).tanh()
+        hidden = self.late(self.first(self.table(rows.to(self.head.bias.device))).tanh()).tanh()
         return (self.head(hidden) + (self.extra(hidden) if extra else 0) - 1).square().mean()
 
 
@@ -55,6 +56,7 @@ class Loop:
             "gradient_as_bucket_view": self.chance(),
         }
         self.sparse, self.set_to_none = not self.ddp and self.chance(0.4), self.chance(0.7)
+        self.sparse &= not is_simulated()  # That device has no sparse tensors.
         if self.clip == "torch" and self.strategy["sharded"] != {"stage": 2}:
             self.sparse = False  # Torch cannot clip a sparse `.grad` that is kept.
         self.late, self.known = pick.choice(["trained", "thawed", "added", "frozen"]), self.chance()
@@ -150,5 +152,6 @@ def check_loops(seeds):
 
 @pytest.mark.parametrize("first", range(0, DRAWS, CHUNK))
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_loop_matches_one_process(size, first):
-    run(size, lambda: check_loops(range(size * 10**6 + first, size * 10**6 + first + CHUNK)))
+@each_place
+def test_a_loop_matches_one_process(on, size, first):
+    run(size, lambda: check_loops(range(size * 10**6 + first, size * 10**6 + first + CHUNK)), on=on)

@@ -7,8 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import distopt
 from tests import simulated
-from tests.accelerators import accelerator, device_group, is_simulated, on_accelerators
-from tests.ranks import on_ranks, rank, world
+from tests.places import is_simulated, own_device
+from tests.ranks import on_accelerators, on_ranks, rank, world
 from tests.runtime.oracle import FAST, OVERLAP, Net, Pair, build, loss_of
 
 TINY = OVERLAP | {"bucket_mb": 1e-6}
@@ -101,11 +101,10 @@ def test_the_model_is_an_ordinary_one_after_an_exception_in_a_checked_backward()
 @on_accelerators(2)
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_it_does_on_a_device_too(recomputes):
-    with device_group() as group:
-        model = reading_late("detach", recomputes).to(accelerator())
-        check_refusal(Pair(TINY, model=model, process_group=group))
-        if is_simulated() and not recomputes:
-            simulated.device.take_problems()  # The read has raced with the update, which is why it raised.
+    model = reading_late("detach", recomputes).to(own_device())
+    check_refusal(Pair(TINY, model=model))
+    if is_simulated() and not recomputes:
+        simulated.device.take_problems()  # The read has raced with the update, which is why it raised.
 
 
 @on_ranks(2)

@@ -8,15 +8,16 @@ import torch
 from torch import nn
 
 import distopt
-from tests.accelerators import accelerator, on_accelerators
-from tests.ranks import on_ranks
+from tests.places import is_simulated, own_device
+from tests.ranks import on_accelerators, on_ranks
 from tests.runtime.oracle import MODES, OPTIMIZERS, TRANSPORTS, Pair, add_group, bits, build
 
 
 class Recurrent(nn.Module):
     def __init__(self, bias=True):
         super().__init__()
-        self.rnn, self.head = nn.GRU(7, 5, num_layers=2, bias=bias), nn.Linear(5, 3)
+        cls = nn.RNN if is_simulated() else nn.GRU  # For the other, torch asks the device for a fused cell.
+        self.rnn, self.head = cls(7, 5, num_layers=2, bias=bias), nn.Linear(5, 3)
 
     def forward(self, x):
         return self.head(self.rnn(x)[0])
@@ -27,7 +28,7 @@ def flattened(bias=True):
     model = build(lambda: Recurrent(bias))
     weights = sorted(model.rnn.parameters(), key=lambda weight: -weight.ndim)
     sizes = [weight.numel() for weight in weights]
-    block = torch.zeros(sum(sizes) + (0 if bias else 4 * 15), dtype=torch.float64)
+    block = torch.zeros(sum(sizes) + (0 if bias else 4 * 15), dtype=torch.float64, device=own_device())
     for weight, part in zip(weights, block[: sum(sizes)].split(sizes), strict=True):
         weight.data = part.view_as(weight).copy_(weight.detach())
     return model
@@ -98,12 +99,14 @@ def test_an_rnn_may_join_later_but_the_plan_says_if_only_a_part_of_it_does():
         optimizer.close()
 
 
-@on_accelerators(2, gpus=1, simulate=False)
+@on_accelerators(2)
 @pytest.mark.parametrize("mode", MODES)
 def test_cudnn_finds_the_weights_flat(mode):
-    model, reference = (build(Recurrent).to(accelerator()) for _ in range(2))
+    model, reference = flattened() if is_simulated() else build(Recurrent), build(Recurrent)
+    before = layout(model.rnn)
     pair = Pair(MODES[mode] | {"transport": "collective"}, "adamw", model, reference=reference)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*single contiguous chunk")
         pair.train()
+    assert layout(model.rnn) == before
     pair.optimizer.close()

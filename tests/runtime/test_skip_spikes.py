@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 import distopt
-from tests.accelerators import accelerator, device_group, on_accelerators
-from tests.ranks import on_ranks, rank, world
+from tests.ranks import on_accelerators, on_ranks, on_simulated, rank, world
 from tests.runtime.layers import wrap_layers
 from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, SMALL_BUCKETS, Pair, bits, build, loss_of
 from tests.simulated import device
@@ -88,24 +87,23 @@ def test_an_unknown_optimizer_is_skipped_too():
 @on_accelerators(2)
 @pytest.mark.parametrize("stages", [{}, {"offload": True}, {"ema": True}], ids=str)
 def test_a_device_skips_the_same(stages):
-    with device_group() as group, quietly():
-        model = build().to(accelerator())
-        pair = Pair(FAST | SPIKES | stages, "adamw", model, reference=build(), process_group=group)
+    with quietly():
+        model = build()
+        pair = Pair(FAST | SPIKES | stages, "adamw", model, reference=build())
         train(pair)
         pair.optimizer.close()
 
 
-@on_accelerators(2)
+@on_simulated(2)
 def test_the_host_waits_no_more_than_for_skip_nonfinite():
     waits = {}
     for key in ("skip_spikes", "skip_nonfinite"):
-        with device_group() as group:
-            _, optimizer, step = wrap_layers(group, FAST | {key: True})
-            step(), step(), step()
-            before = device.host_waits()
-            step(), step()
-            waits[key] = device.host_waits() - before
-            optimizer.close()
+        _, optimizer, step = wrap_layers(FAST | {key: True})
+        step(), step(), step()
+        before = device.host_waits()
+        step(), step()
+        waits[key] = device.host_waits() - before
+        optimizer.close()
     assert waits["skip_spikes"] <= waits["skip_nonfinite"]
 
 

@@ -13,10 +13,9 @@ import distopt
 from distopt.demo.launcher import run_on_ranks
 from distopt.runtime.core import worker
 from tests import simulated
-from tests.accelerators import accelerator, device_group, on_accelerators
 from tests.launch.commands import ENVIRONMENT, ROOT
 from tests.launch.test_step_benchmark import load
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_ranks, on_simulated, rank
 from tests.runtime.oracle import STAGE_2, Pair, bits, build
 from tests.runtime.test_simulated import pair_in
 from tests.simulated import backend
@@ -28,31 +27,29 @@ CAUSES = [
 ]
 
 
-@on_accelerators(2)
+@on_simulated(2)
 @pytest.mark.parametrize("cause", CAUSES, ids=lambda cause: type(cause).__name__)
 @pytest.mark.parametrize("when", ["__init__", "allreduce"], ids=["making the group", "its first collective"])
 def test_a_failure_to_connect_quotes_its_cause_and_wrap_can_be_called_again(cause, when):
     def fail(*_):
         raise cause
 
-    with device_group() as group:
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(distopt.CommunicationError) as raised:
-            patch.setattr(backend.Backend, when, fail)
-            pair_in(group, STAGE_2)
-        assert f"over simccl: {cause}" in str(raised.value) and "broke" not in str(raised.value)
-        pair = pair_in(group, STAGE_2)
-        pair.train(1)
-        pair.optimizer.close()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(distopt.CommunicationError) as raised:
+        patch.setattr(backend.Backend, when, fail)
+        pair_in(STAGE_2)
+    assert f"over simccl: {cause}" in str(raised.value) and "broke" not in str(raised.value)
+    pair = pair_in(STAGE_2)
+    pair.train(1)
+    pair.optimizer.close()
 
 
-@on_accelerators(2, 4)
+@on_simulated(2, 4)
 @pytest.mark.parametrize("strategy", ["data_parallel", "sharded", "fast", "slow_link"])
 def test_all_ranks_start_from_the_first_ranks_weights(strategy):
-    with device_group() as group:
-        model = build(seed=rank()).to(accelerator())
-        optimizer = distopt.wrap(model, torch.optim.AdamW(model.parameters()), strategy, process_group=group)
-        assert bits(model) == bits(build(seed=0))
-        optimizer.close()
+    model = build(seed=rank())
+    optimizer = distopt.wrap(model, torch.optim.AdamW(model.parameters()), strategy)
+    assert bits(model) == bits(build(seed=0))
+    optimizer.close()
 
 
 @on_ranks(2)
@@ -66,11 +63,11 @@ def test_gloos_own_words_are_quoted_too():
     Pair().train(1)
 
 
-@on_accelerators(4)
+@on_simulated(4)
 def test_every_communicator_has_the_users_options():
     options = backend.Options(is_high_priority_stream=True, config={"max_ctas": 4})
     group = dist.new_group(backend=backend.NAME, pg_options=options)
-    pair = pair_in(group, {"sharded": {"group_size": 2}})
+    pair = Pair({"sharded": {"group_size": 2}}, process_group=group)
     transport = pair.optimizer._engine.context.transport
     for part in (transport.whole, transport.within, transport.across):
         assert part.group.handle.options == options and part.group.handle.options is not options
@@ -79,11 +76,11 @@ def test_every_communicator_has_the_users_options():
     dist.destroy_process_group(group)
 
 
-@on_accelerators(2)
+@on_simulated(2)
 def test_after_an_exception_close_aborts_without_waiting_for_a_device_that_never_finishes():
-    with device_group() as group, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(worker, "_PATIENCE_S", 0.01)
-        pair = pair_in(group, {"sharded": True})
+        pair = pair_in({"sharded": True})
         pair.train(1)
         waits, abort = [simulated.device.host_waits()], backend.Backend.abort
         patch.setattr(

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import distopt
-from tests.ranks import on_ranks, rank
+from tests.places import own_device
+from tests.ranks import on_devices, rank
 from tests.runtime.oracle import MODES, OVERLAP, Pair, loss_of
 from tests.runtime.test_any_optimizer import UNKNOWN
 
@@ -30,7 +31,7 @@ WHOLE = {
 
 
 @pytest.mark.mostly_slow
-@on_ranks(3)
+@on_devices(3)
 @modes
 @pytest.mark.parametrize("edit", WHOLE)
 def test_edits_of_whole_tensors_take_effect(edit, mode):
@@ -48,15 +49,15 @@ BY_POSITION = {
     "through data": lambda moment: moment.data[:7].zero_(),
     "a list of rows": lambda moment: moment.__setitem__(torch.tensor([1, 2]), 0),
     "a column": lambda moment: moment[:, 1].zero_(),
-    "index_fill_": lambda moment: moment.index_fill_(0, torch.tensor([1]), 0),
+    "index_fill_": lambda moment: moment.index_fill_(0, torch.tensor([1]).to(own_device()), 0),
     "narrow": lambda moment: moment.narrow(0, 0, 1).zero_(),
-    "a mask": lambda moment: moment.mul_(torch.ones(21, 33).tril()),
-    "a mask of rows": lambda moment: moment.masked_fill_(torch.arange(21)[:, None] < 7, 0),
+    "a mask": lambda moment: moment.mul_(torch.ones(21, 33).tril().to(own_device())),
+    "a mask of rows": lambda moment: moment.masked_fill_(torch.arange(21).to(own_device())[:, None] < 7, 0),
     "view": lambda moment: moment.view(21, -1)[0].zero_(),
 }
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_edits_by_position_are_right_on_a_whole_tensor_and_raise_on_a_shard():
     whole, sharded = Pair({}, "adamw"), Pair({"sharded": True, "bucket_mb": 1}, "adamw")
     for step, edit in enumerate(BY_POSITION.values()):
@@ -69,7 +70,7 @@ def test_edits_by_position_are_right_on_a_whole_tensor_and_raise_on_a_shard():
     whole.train(1), sharded.train(1)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_the_remedy_for_some_rows_works():
     pair = Pair({"sharded": True}, "adamw")
     pair.train(2)
@@ -82,7 +83,7 @@ def test_the_remedy_for_some_rows_works():
     pair.train(2, 2)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_shard_can_be_read_copied_and_saved():
     pair, file = Pair({"sharded": True}, "adamw"), io.BytesIO()
     pair.train(1)
@@ -93,7 +94,7 @@ def test_a_shard_can_be_read_copied_and_saved():
     assert moment.norm() == loaded.norm() and moment.tolist() == loaded.tolist() and "." in f"{moment}"
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 @pytest.mark.parametrize("key", ["exp_avg", "step"])
 def test_rebinding_data_raises_also_through_an_entry_from_long_ago(key, mode):
@@ -106,7 +107,7 @@ def test_rebinding_data_raises_also_through_an_entry_from_long_ago(key, mode):
         pair.train(1)
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_an_unknown_optimizers_tensors_can_be_rebound_on_their_owner(mode):
     pair = Pair(MODES[mode], UNKNOWN["rmsprop"])
@@ -121,7 +122,7 @@ def test_an_unknown_optimizers_tensors_can_be_rebound_on_their_owner(mode):
     pair.train(2, 1)
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 @pytest.mark.parametrize("through_data", [False, True])
 def test_one_parameters_step_count_can_be_reset(through_data, mode):
@@ -133,7 +134,7 @@ def test_one_parameters_step_count_can_be_reset(through_data, mode):
     pair.train(2, 3)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_an_edit_between_backward_and_step_is_too_late_for_an_update_in_backward():
     pair = Pair(OVERLAP, "adamw")
     loss_of(pair.model, rank()).backward()

@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 import distopt
 from distopt import DistoptError, StrategyError
 from distopt.runtime.buckets.reducer import Reducer
-from tests.ranks import on_ranks, rank, world
+from tests.ranks import on_devices, on_sparse_devices, rank, world
 from tests.runtime.oracle import FAST, FORWARD, MODES, OVERLAP, STAGE_2, Both, Pair, build, loss_of
 
 CONSUMING = {
@@ -119,14 +119,12 @@ def train(pair, edit, steps=3):
         backward(pair, step, extra=step != 1)
         ours, theirs = edit(pair.module), edit(pair.reference)
         if theirs is not None:
-            torch.testing.assert_close(
-                ours.cpu(), theirs, rtol=1e-9 if theirs.itemsize == 8 else 2e-3, atol=0
-            )
+            torch.testing.assert_close(ours, theirs, rtol=1e-9 if theirs.itemsize == 8 else 2e-3, atol=0)
         finish(pair)
 
 
 @pytest.mark.mostly_slow
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("mode", CONSUMING)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
 def test_stock_calls_give_torchs_results(mode, dtype):
@@ -135,7 +133,7 @@ def test_stock_calls_give_torchs_results(mode, dtype):
             train(Pair(CONSUMING[mode], model=build(dtype=dtype)), edit)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("edit", ["clip", "clip_each", "by_norm_then_value"])
 def test_with_ddp_unknown_optimizers_and_transforms(edit):
     @distopt.register_stage("leave_alone")
@@ -152,13 +150,13 @@ def test_with_ddp_unknown_optimizers_and_transforms(edit):
     train(Pair(FAST | {"leave_alone": True}, "sgd", build(dtype=narrow)), EDITS[edit])
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_with_groups():
     for edit in ("clip", "1", "clip_each", "by_value_then_norm"):
         train(Pair({"sharded": {"stage": 2, "group_size": 2}, "monitor": edit == "clip"}), EDITS[edit])
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("edit", ["clip", "one by one", "clip_each", "clip_two_parts", "divide_each"])
 def test_a_factor_takes_no_pass_over_the_gradient(edit):
     pair = Pair(STAGE_2, model=build(dtype=torch.float32))
@@ -168,7 +166,7 @@ def test_a_factor_takes_no_pass_over_the_gradient(edit):
         train(pair, EDITS[edit])
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("mode", ["stage2", "forward", "monitor"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_grad_scaler_skips_and_unscales_as_in_one_process(mode, set_to_none):
@@ -198,7 +196,7 @@ def test_grad_scaler_skips_and_unscales_as_in_one_process(mode, set_to_none):
     assert pair.optimizer.last_step.update_count == 5
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_error_if_nonfinite_raises_on_all_ranks_and_the_loop_goes_on():
     pair = Pair(FAST)
     (loss_of(pair.model, rank()) * (math.nan if rank() else 1)).backward()
@@ -209,7 +207,7 @@ def test_error_if_nonfinite_raises_on_all_ranks_and_the_loop_goes_on():
     train(pair, EDITS["clip"])
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("edit", ["clip", "by_value_then_norm", "divide_each"])
 def test_an_edit_holds_for_the_passes_before_it_and_goes_with_a_cleared_gradient(edit):
     pair = Pair(STAGE_2)
@@ -224,7 +222,7 @@ def test_an_edit_holds_for_the_passes_before_it_and_goes_with_a_cleared_gradient
     finish(pair)
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("edit", ["clip", "clip_each", "by_value_then_norm", "inf"])
 @pytest.mark.parametrize("idle", [0, 1])
 def test_a_rank_without_data_serves_the_others_clipping_from_step(edit, idle):
@@ -237,7 +235,7 @@ def test_a_rank_without_data_serves_the_others_clipping_from_step(edit, idle):
         finish(pair)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["stage1", "stage2"])
 def test_under_no_sync_it_is_the_ranks_own_gradient(mode):
     pair, copies = Pair(MODES[mode]), [build() for _ in range(world())]
@@ -252,7 +250,7 @@ def test_under_no_sync_it_is_the_ranks_own_gradient(mode):
     finish(pair)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_gradient_that_is_averaged_in_part_takes_a_factor_and_has_no_norm():
     pair = Pair(STAGE_2)
     backward(pair, 0)
@@ -265,7 +263,7 @@ def test_a_gradient_that_is_averaged_in_part_takes_a_factor_and_has_no_norm():
     finish(pair)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("reduce", ["last", "every"])
 def test_under_accumulate_it_is_the_windows_mean_and_only_at_its_end(reduce):
     pair = Pair(STAGE_2 | {"accumulate": {"steps": 2, "reduce": reduce}})
@@ -282,7 +280,7 @@ def test_under_accumulate_it_is_the_windows_mean_and_only_at_its_end(reduce):
     pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["stage1", "stage2"])
 @pytest.mark.parametrize(
     "stage", [{"max_norm": 0.2}, {"max_value": 0.01}, {"max_norm": 0.1, "max_value": 0.01}], ids=str
@@ -304,10 +302,10 @@ def test_the_loops_calls_come_in_their_order_and_before_the_strategys(mode, stag
         finish(pair, rtol=1e-6, atol=1e-8)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_one_call_may_cover_two_optimizers_and_parameters_outside_them():
     model, reference = (
-        nn.Sequential(build(seed=1), nn.Linear(3, 7).double(), build(seed=2)) for _ in range(2)
+        nn.Sequential(build(seed=1), build(lambda: nn.Linear(3, 7)), build(seed=2)) for _ in range(2)
     )
     reference.load_state_dict(model.state_dict())
     ours = Both(
@@ -322,7 +320,7 @@ def test_one_call_may_cover_two_optimizers_and_parameters_outside_them():
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
-@on_ranks(2, 3)
+@on_sparse_devices(2, 3)
 def test_a_sparse_table():
     class Table(nn.Module):
         def __init__(self):
@@ -341,7 +339,7 @@ def test_a_sparse_table():
             finish(pair)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_under_local_sgd_and_for_unshared_parameters_it_is_each_ranks_own():
     for strategy in ({"local_sgd": {"steps": 2, "begin_step": 0}}, {"unshared": ["head.*"]}):
         kept, consumed = Pair(strategy), Pair(strategy | {"overlap": {"into": "forward"}})
@@ -356,7 +354,7 @@ def test_under_local_sgd_and_for_unshared_parameters_it_is_each_ranks_own():
             torch.testing.assert_close(kept.module.state_dict(), consumed.module.state_dict())
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("mode", ["stage2", "fast"])
 def test_a_collective_call_on_one_rank_raises_on_all_and_names_monitor(mode):
     alone = [
@@ -382,7 +380,7 @@ def test_a_collective_call_on_one_rank_raises_on_all_and_names_monitor(mode):
     train(pair, EDITS["clip"])
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
 def test_a_lone_norm_between_two_backward_passes_raises_on_all(ddp):
     pair = Pair(STAGE_2, ddp=ddp)
@@ -397,7 +395,7 @@ def test_a_lone_norm_between_two_backward_passes_raises_on_all(ddp):
         pair.optimizer.step()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_monitored_norm_that_other_ranks_add_to_warns():
     pair = Pair(STAGE_2 | {"monitor": True})
     for turn in range(1 + rank()):
@@ -407,7 +405,7 @@ def test_a_monitored_norm_that_other_ranks_add_to_warns():
         pair.optimizer.step()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_lone_norm_that_no_rank_joins_ends_at_the_timeout_and_names_monitor():
     pair = Pair(STAGE_2 | {"timeout_s": 3})
     loss_of(pair.model, rank()).backward()
@@ -417,7 +415,7 @@ def test_a_lone_norm_that_no_rank_joins_ends_at_the_timeout_and_names_monitor():
     torch.distributed.barrier()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_what_it_cannot_answer_raises():
     pair = Pair(STAGE_2)
     backward(pair, 0)
@@ -450,7 +448,7 @@ def test_what_it_cannot_answer_raises():
         early.module.head.bias.grad.mul_(2)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_norm_that_was_taken_is_still_there_after_step():
     pair = Pair(FORWARD)
     backward(pair, 0)

@@ -11,8 +11,8 @@ from torch import nn
 
 import distopt
 from distopt.runtime.buckets.bucket import OptimizedBucket
-from tests.accelerators import accelerator, device_group, on_accelerators
-from tests.ranks import on_ranks, rank, world
+from tests.places import own_device
+from tests.ranks import on_accelerators, on_devices, on_ranks, rank, world
 from tests.runtime import habits
 from tests.runtime.oracle import MODES, OVERLAP, Pair, assert_same_weights, build, loss_of
 from tests.runtime.test_any_optimizer import UNKNOWN
@@ -40,7 +40,7 @@ def follow(pair, names):
 
 
 @pytest.mark.mostly_slow
-@on_ranks(1, 2)
+@on_devices(1, 2)
 @modes
 @pytest.mark.parametrize("optimizer", ["sgd", "rmsprop"])
 @pytest.mark.parametrize("sequence", SEQUENCES)
@@ -56,7 +56,7 @@ def test_on_a_torch_that_cannot_swap_a_storages_memory(sequence):
         follow(Pair(OVERLAP), SEQUENCES[sequence])
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_a_parameter_returns_to_its_bucket_once_the_user_lets_go(mode):
     pair = Pair(MODES[mode])
@@ -65,7 +65,7 @@ def test_a_parameter_returns_to_its_bucket_once_the_user_lets_go(mode):
     assert pair.module.head.weight.data_ptr() == home
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("stages", [{"ema": True}, {"local_sgd": {"steps": 1, "begin_step": 0}}], ids=str)
 def test_what_else_writes_weights_also_reaches_a_borrowed_tensor(stages):
     pair, held = Pair(stages, lambda params: torch.optim.SGD(params, lr=0.1)), [{}, {}]
@@ -77,7 +77,7 @@ def test_what_else_writes_weights_also_reaches_a_borrowed_tensor(stages):
     habits.check_held(held)
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_an_alias_from_before_wrap_follows_the_first_ranks_weights(mode):
     model, reference = build(seed=rank()), build()
@@ -89,7 +89,7 @@ def test_an_alias_from_before_wrap_follows_the_first_ranks_weights(mode):
     habits.check_held(aliases)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_weights_that_were_moved_or_held_before_add_param_group():
     pair, held = Pair({"sharded": True}, lambda params: torch.optim.SGD(list(params)[2:], lr=0.1)), [{}, {}]
     for habit in (habits.share, habits.keep_a_state_dict):
@@ -104,7 +104,7 @@ def square():
     return nn.Sequential(nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 3))
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_transposing_a_square_weight(mode):
     pair = Pair(MODES[mode], model=build(square))
@@ -114,7 +114,7 @@ def test_transposing_a_square_weight(mode):
         pair.train(1, step)
 
 
-@on_ranks(2)
+@on_devices(2)
 @modes
 def test_tying_and_resizing_raise_with_the_name(mode):
     pair = Pair(MODES[mode], model=build(square))
@@ -129,7 +129,7 @@ def test_tying_and_resizing_raise_with_the_name(mode):
         pair.train(1)
 
 
-@on_ranks(2)
+@on_devices(2)
 @pytest.mark.parametrize("mode", ["stage1", "overlap", "forward"])
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_queue_that_moves_the_weights_in_mid_update_loses_none_of_it(moment, mode):
@@ -184,7 +184,7 @@ def perturbed_step(model, optimizer, restore, ranks):
     optimizer.zero_grad()
 
 
-@on_ranks(1, 2)
+@on_devices(1, 2)
 @pytest.mark.parametrize("restore", RESTORES)
 def test_weights_restored_before_step_raise_under_into_backward_and_are_right_under_the_remedy(restore):
     pair = Pair(OVERLAP)
@@ -209,22 +209,20 @@ def test_so_does_one_restored_row():
 
 @on_accelerators(2)
 def test_on_a_device_that_raises_once_the_samples_have_arrived():
-    with device_group() as group:
-        pair = pair_in(group, OVERLAP)
-        perturbed_step(pair.module, pair.optimizer, RESTORES["copy_"], [rank()])
-        torch.accelerator.synchronize()
-        loss_of(pair.model, 1, rank()).backward()
-        with pytest.raises(distopt.DistoptError, match=r"edited \(second.weight\)"):
-            pair.optimizer.step()
-        pair.optimizer.close()
+    pair = pair_in(OVERLAP)
+    perturbed_step(pair.module, pair.optimizer, RESTORES["copy_"], [rank()])
+    torch.accelerator.synchronize()
+    loss_of(pair.model, 1, rank()).backward()
+    with pytest.raises(distopt.DistoptError, match=r"edited \(second.weight\)"):
+        pair.optimizer.step()
+    pair.optimizer.close()
 
 
 @on_accelerators(2)
 @modes
 def test_rebinding_on_a_device(mode):
-    with device_group() as group:
-        pair = pair_in(group, MODES[mode])
-        follow(pair, ["rebind", "borrow", "let_go"])
-        assert pair.module.head.weight.device == accelerator()
-        assert_same_weights(pair.module, pair.reference)
-        pair.optimizer.close()
+    pair = pair_in(MODES[mode])
+    follow(pair, ["rebind", "borrow", "let_go"])
+    assert pair.module.head.weight.device == own_device()
+    assert_same_weights(pair.module, pair.reference)
+    pair.optimizer.close()

@@ -1,18 +1,26 @@
 """A notebook's cell that is run again: a second `wrap` of the same parameters."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import distopt
+from distopt import wrapping
 from distopt.optimizer import engine_of
+from distopt.runtime import Engine
 from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import MODES, OPTIMIZERS, Pair, loss_of
 
 
 def wrap_again(pair, strategy=None):
     first, make = pair.optimizer, OPTIMIZERS["sgd"]
-    with pytest.warns(UserWarning, match="wrapped before") as caught:
+    # The pool's own stand-in would be one more frame below the warning.
+    with (
+        mock.patch.object(wrapping, "Engine", Engine),
+        pytest.warns(UserWarning, match="wrapped before") as caught,
+    ):
         pair.optimizer = distopt.wrap(pair.model, make(pair.module.parameters()), strategy or pair.strategy)
     assert caught[0].filename == __file__
     pair.plain = make(pair.reference.parameters())

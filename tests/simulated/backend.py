@@ -1,7 +1,7 @@
 """A back end for the simulated device, with NCCL's rules for streams. Its data travels over Gloo.
 
 The device runs one kernel at a time. So ranks that launch the collectives of two groups in different orders
-hang, as they may on a GPU, until a group's timeout.
+hang, as they may on a GPU, until a group's timeout. Like "cpu:gloo,cuda:nccl", it also takes CPU tensors.
 """
 
 import contextlib
@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
+from distopt.transport import collective
 from tests.simulated import device
 
 NAME = "simccl"
@@ -46,13 +48,52 @@ class Work(dist.Work):
         self.tensors = None
         return True
 
+    def get_future(self):
+        future, written = torch.futures.Future(), self.tensors[1]
+        self.wait()
+        future.set_result(written)
+        return future
+
+
+def _or_on_host(name):
+    """CPU tensors go to Gloo's method of that name, and past the device."""
+
+    def decorate(method):
+        @functools.wraps(method)
+        def either(self, *args, **options):
+            on_host = tree_leaves(args)[0].is_cpu
+            return getattr(self.host, name)(*args, *options.values()) if on_host else method(self, *args)
+
+        return either
+
+    return decorate
+
 
 class Backend(dist.ProcessGroup):
+    supports_splitting = False
+    _device_types = (torch.device("cpu"),)
+
     def __init__(self, place, options):
         super().__init__(place.group_rank, place.group_size)
+        self.place = place
         self.gloo = dist.ProcessGroupGloo(place.store, place.group_rank, place.group_size, place.timeout)
         self.options, self.stream = options or Options(), torch.Stream(device.NAME)
         self.name, self.unfinished, self.aborted = None, [], threading.Event()
+
+    @functools.cached_property
+    def host(self):
+        place = self.place
+        store = dist.PrefixStore("host", place.store)
+        return dist.ProcessGroupGloo(store, place.group_rank, place.group_size, place.timeout)
+
+    def barrier(self, opts=None):
+        return self.host.barrier()
+
+    def gather(self, *args):
+        return self.host.gather(*args)
+
+    def scatter(self, *args):
+        return self.host.scatter(*args)
 
     def _launch(self, collective, reads, writes, run):
         launched.append(Launch(self.name, collective, max(tensor.numel() for tensor in (*reads, *writes))))
@@ -73,16 +114,17 @@ class Backend(dist.ProcessGroup):
                 raise
 
     def _summed(self, tensor, op):
-        options, total = dist.AllreduceOptions(), tensor.clone()
-        options.reduceOp = op
+        options, total, mean = dist.AllreduceOptions(), tensor.clone(), op == dist.ReduceOp.AVG
+        options.reduceOp = dist.ReduceOp.SUM if mean else op
         self.gloo.allreduce([total], options).wait()
-        return total
+        return total / self.size() if mean else total
 
     def _gathered(self, tensor):
         parts = [torch.empty_like(tensor).view(torch.uint8) for _ in range(self.size())]
         self.gloo.allgather([parts], [tensor.view(torch.uint8)]).wait()
         return [part.view(tensor.dtype) for part in parts]
 
+    @_or_on_host("allreduce")
     def allreduce(self, tensors, options):
         op = dist.ReduceOp(options.reduceOp.op)
         return self._launch("all_reduce", [], tensors, lambda _, own: own[0].copy_(self._summed(own[0], op)))
@@ -97,6 +139,7 @@ class Backend(dist.ProcessGroup):
 
         return self._launch("reduce", tensors, tensors if is_root else [], run)
 
+    @_or_on_host("broadcast")
     def broadcast(self, tensors, options):
         root = options.rootRank
 
@@ -130,6 +173,7 @@ class Backend(dist.ProcessGroup):
 
         return self._launch("all_to_all", [whole], [result], run)
 
+    @_or_on_host("allgather")
     def allgather(self, results, tensors, options):
         def run(reads, writes):
             for result, part in zip(writes, self._gathered(reads[0]), strict=True):
@@ -141,7 +185,11 @@ class Backend(dist.ProcessGroup):
         """DTensors use this, for one tensor at a time."""
         return self.all_gather_single(*wholes, *owns, options)
 
+    def reduce_scatter_single_coalesced(self, results, wholes, options):
+        return self.reduce_scatter_single(*results, *wholes, options)
+
     # Their names before torch 2.13.
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     alltoall_base = all_to_all_single
     _reduce_scatter_base, _allgather_base = reduce_scatter_single, all_gather_single
@@ -177,4 +225,5 @@ class Backend(dist.ProcessGroup):
 
 
 def register():
+    collective.AVERAGING.add(NAME)
     dist.Backend.register_backend(NAME, Backend, extended_api=True, devices=[device.NAME])

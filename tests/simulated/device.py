@@ -32,6 +32,7 @@ def build():
             command = [
                 os.environ.get("CXX", "c++"),
                 "-std=c++20",
+                "-O1",
                 "-shared",
                 "-fPIC",
                 _SOURCES / "device.cpp",
@@ -47,8 +48,10 @@ def load():
     """Call this before the first backward, which starts autograd's thread for each device."""
     global _library
     _library = ctypes.CDLL(str(build()))
-    for counter in (_library.sim_host_waits, _library.sim_event_waits, _library.sim_reserved_bytes):
-        counter.restype = ctypes.c_int64
+    for counter in ("host_waits", "event_waits", "reserved_bytes", "allocated_bytes", "pinned_bytes"):
+        getattr(_library, f"sim_{counter}").restype = ctypes.c_int64
+    _library.sim_is_capturing.restype = _library.sim_starts_a_block.restype = ctypes.c_bool
+    _library.sim_begin_capture.restype = ctypes.c_void_p
     _library.sim_take_problems.restype = ctypes.c_char_p
     _library.sim_access.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool, ctypes.c_char_p]
     torch.utils.rename_privateuse1_backend(NAME)
@@ -61,7 +64,11 @@ def load():
         current_device=lambda: 0,
         default_stream=lambda device=None: default_stream,
         get_device_name=lambda device: "simulated",
-        manual_seed_all=lambda seed: None,
+        manual_seed_all=lambda seed: generator.manual_seed(seed),
+        get_rng_state=lambda device=None: generator.get_state(),
+        set_rng_state=lambda state, device=None: generator.set_state(state),
+        SIMGraph=Graph,
+        is_current_stream_capturing=_library.sim_is_capturing,
         get_amp_supported_dtype=lambda: [torch.bfloat16],  # Activation checkpoints ask for it.
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,  # Without it, torch 2.9 skips `torch.accelerator.synchronize()`.
@@ -72,9 +79,17 @@ def load():
         stream=_on_stream,
     )
     torch._register_device_module(NAME, module)
-    # As for CUDA, `module.to` then keeps the parameter objects, and with them tied weights.
-    torch.__future__.set_swap_module_params_on_conversion(True)
+    module.default_generators = [generator := torch.Generator(NAME)]
+    torch.serialization.register_package(
+        11,
+        lambda storage: str(storage.device) if storage.device.type == NAME else None,
+        lambda storage, place: _restored(storage) if place.startswith(NAME) else None,
+    )
     threading.Thread(target=_serve, name="simulated device", daemon=True).start()
+
+
+def _restored(storage):
+    return torch.empty(0, dtype=torch.uint8).set_(storage).to(NAME).untyped_storage()
 
 
 @contextlib.contextmanager
@@ -85,6 +100,29 @@ def _on_stream(stream):
         yield
     finally:
         torch.accelerator.set_stream(before)
+
+
+class Graph:
+    """As much of `torch.cuda.CUDAGraph` as a capture and a replay need."""
+
+    def capture_begin(self):
+        self.handle = ctypes.c_void_p(_library.sim_begin_capture())
+
+    def capture_end(self):
+        _library.sim_end_capture()
+
+    def replay(self):
+        _library.sim_replay(self.handle)
+
+
+@contextlib.contextmanager
+def elsewhere():
+    """Inside, the current device is another rank's. It is a problem if a context is made there."""
+    _library.sim_be_elsewhere(True)
+    try:
+        yield
+    finally:
+        _library.sim_be_elsewhere(False)
 
 
 def is_loaded():
@@ -137,6 +175,18 @@ def synchronisations():
 def reserved_bytes():
     """What the allocator has had to take, if the device is as late as it may be."""
     return _library.sim_reserved_bytes()
+
+
+def allocated_bytes():
+    return _library.sim_allocated_bytes()
+
+
+def pinned_bytes():
+    return _library.sim_pinned_bytes()
+
+
+def starts_a_block(address):
+    return _library.sim_starts_a_block(ctypes.c_void_p(address))
 
 
 def empty_cache():

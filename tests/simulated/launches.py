@@ -16,6 +16,7 @@ _NO_KERNEL = {
     "new_empty_strided",
     "set_",
     "record_stream",
+    "_has_compatible_shallow_copy_type",
 }
 # How many tensors fit into the arguments of one launch, by the number of lists.
 _TENSORS_PER_LAUNCH = {1: 110, 2: 64, 3: 48, 4: 36, 5: 30}
@@ -38,6 +39,8 @@ class Launches(TorchDispatchMode):
         return result
 
     def _count(self, name, args):
+        if name in ("cat", "stack"):
+            return -(-len(args[0]) // (128 if all(part.is_contiguous() for part in args[0]) else 64))
         if not name.startswith(("_foreach_", "_fused_")):
             return _SORTING_LAUNCHES if name == "index_put_" else 1
         lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]

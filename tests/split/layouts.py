@@ -16,8 +16,9 @@ from torch.distributed.tensor.parallel import (
 )
 
 import distopt
+from tests.places import own_device
 from tests.ranks import rank, world
-from tests.runtime.oracle import OPTIMIZERS, Layerwise, Pair, assert_same_weights, build
+from tests.runtime.oracle import OPTIMIZERS, Layerwise, Pair, assert_same_weights, build, possible_here
 
 
 class Block(nn.Module):
@@ -50,8 +51,8 @@ def loss_of(model, *key):
 
 
 @functools.cache
-def mesh(*shape, device="cpu"):
-    return init_device_mesh(device, shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+def mesh(*shape):
+    return init_device_mesh(own_device().type, shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
 
 
 def tensor_parallel(model, ranks, sequence=False):
@@ -101,7 +102,7 @@ class Split(Pair):
         split, self.width = LAYOUTS[layout]
         self.module = self.model = build(Model, dtype, seed)
         self.reference, self.strategy = copy.deepcopy(self.model), {"bucket_mb": 0.002, "timeout_s": 30}
-        self.strategy |= strategy or {}
+        self.strategy |= possible_here(strategy or {})
         make = OPTIMIZERS.get(optimizer, optimizer)
         self.plain = make(self.reference.parameters())
         if lars := self.strategy.get("lars"):

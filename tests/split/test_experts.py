@@ -15,8 +15,19 @@ from torch.distributed.tensor import DTensor
 import distopt
 from tests.checkpoint import format_3
 from tests.checkpoint.test_format import command
-from tests.ranks import on_ranks, rank, run, world
-from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, STAGE_2, TRANSPORTS, Layerwise, Pair, everyones
+from tests.places import own_device
+from tests.ranks import each_device, on_devices, on_ranks, rank, run, world
+from tests.runtime.oracle import (
+    FAST,
+    MODES,
+    OPTIMIZERS,
+    STAGE_2,
+    TRANSPORTS,
+    Layerwise,
+    Pair,
+    everyones,
+    possible_here,
+)
 from tests.split.layouts import mesh
 
 POSITIONS = 2
@@ -31,7 +42,7 @@ class Mixture(nn.Module):
         self.first, self.head, self.positions = nn.Linear(7, 21), nn.Linear(21, 3), positions
         every = [nn.ModuleList([nn.Linear(21, 21), nn.Linear(21, 21)]) for _ in range(POSITIONS)]
         self.experts = nn.ModuleList(every[position] for position in positions)
-        self.double()
+        self.to(own_device(), torch.float64)
 
     def forward(self, x, step):
         tokens = self.first(x).tanh()
@@ -51,7 +62,8 @@ class Mixture(nn.Module):
 
 
 def loss_of(model, step, *key):
-    x = torch.randn(6, 7, generator=torch.Generator().manual_seed(hash((step, *key)) % 2**31)).double()
+    x = torch.randn(6, 7, generator=torch.Generator().manual_seed(hash((step, *key)) % 2**31))
+    x = x.to(own_device(), torch.float64)
     return (model(x, step) - x[:, :3]).square().mean()
 
 
@@ -64,7 +76,7 @@ class Experts(Pair):
             "timeout_s": 30,
             "experts": {"match": "experts.*", "ranks": POSITIONS},
         }
-        self.strategy |= strategy or {}
+        self.strategy |= possible_here(strategy or {})
         self.plain = make(self.reference.parameters())
         if lars := self.strategy.get("lars"):
             self.plain = Layerwise(self.plain, self.reference, lambda name: {} if lars is True else lars)
@@ -99,7 +111,7 @@ def test_it_matches_one_process(mode, transport):
     ).train()
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_experts_travel_as_codes_among_their_copies():
     pair = Experts(FAST | {"compress": {"gradients": "int8", "weights": "int8"}, "transport": "p2p"})
     pair.check = lambda: Experts.check(pair, atol=2e-3)
@@ -108,13 +120,13 @@ def test_experts_travel_as_codes_among_their_copies():
         Experts.check(pair)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_beside_fsdp_and_with_an_unknown_optimizer():
     Experts({"lars": True, "clip": {"max_norm": 0.2}}, "adamw", fsdp=True).train()
     Experts(STAGE_2, lambda params: torch.optim.RMSprop(params, eps=1e-3)).train()
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_torchs_clipping_counts_each_expert_once_and_an_idle_one_stays_idle(set_to_none):
     pair = Experts(STAGE_2 | {"clip": {"max_norm": 0.1}})
@@ -130,7 +142,7 @@ def test_torchs_clipping_counts_each_expert_once_and_an_idle_one_stays_idle(set_
         pair.check()
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_unequal_weights_reach_the_experts_of_other_ranks():
     pair, weights = Experts(STAGE_2 | {"accumulate": {"steps": 2}}), [[1, 7, 3, 0], [4, 2, 5, 5]]
     for step, own in enumerate(weights):
@@ -142,7 +154,7 @@ def test_unequal_weights_reach_the_experts_of_other_ranks():
     pair.check()
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_an_inf_in_one_expert_makes_all_skip():
     pair = Experts(STAGE_2 | {"skip_nonfinite": True}, "adamw").train(1)
@@ -158,7 +170,8 @@ def test_an_inf_in_one_expert_makes_all_skip():
 @pytest.mark.slow
 @pytest.mark.parametrize(("saving", "loading"), [(4, 2), (2, 4), (4, 4)])
 @pytest.mark.parametrize("optimizer", ["adamw", torch.optim.Adamax])
-def test_experts_load_wherever_each_position_has_a_rank(saving, loading, optimizer, tmp_path):
+@each_device
+def test_experts_load_wherever_each_position_has_a_rank(on, saving, loading, optimizer, tmp_path):
     def start(strategy):
         pair = Experts(strategy, optimizer)
         pair.model.experts.register_buffer("seen", torch.tensor(-1), persistent=True)
@@ -169,7 +182,7 @@ def test_experts_load_wherever_each_position_has_a_rank(saving, loading, optimiz
         first.model.experts.register_buffer("seen", torch.tensor(rank()))
         return distopt.save(tmp_path, first.model, first.optimizer), first.reference, first.plain.state_dict()
 
-    path, reference, state = run(saving, save)[0]
+    path, reference, state = run(saving, save, on=on)[0]
     assert json.loads((path / "manifest.json").read_text())["version"] == 3
 
     def resume():
@@ -184,7 +197,7 @@ def test_experts_load_wherever_each_position_has_a_rank(saving, loading, optimiz
         with pytest.raises(distopt.CheckpointError, match=r"2 different experts.*`ranks: 2`"):
             distopt.load(path, plain.model, plain.optimizer)
 
-    run(loading, resume)
+    run(loading, resume, on=on)
     assert "--rank" in command("export", path, tmp_path / "out", expect=1)
     command("export", path, tmp_path / "out", "--rank", 1)
     torch.testing.assert_close(
@@ -192,7 +205,7 @@ def test_experts_load_wherever_each_position_has_a_rank(saving, loading, optimiz
     )
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_a_ranks_own_state_dict_loads_at_its_position_only():
     first, second = Experts().train(2), Experts()
     shards = everyones(first.optimizer.state_dict())
@@ -208,7 +221,7 @@ def test_a_ranks_own_state_dict_loads_at_its_position_only():
         get_state_dict(second.model, second.optimizer)
 
 
-@on_ranks(2, 4)
+@on_devices(2, 4)
 def test_a_checkpoint_of_format_3_loads():
     model, optimizer = format_3.start()
     distopt.load(Path(format_3.__file__).with_name("format-3"), model, optimizer)
@@ -217,7 +230,7 @@ def test_a_checkpoint_of_format_3_loads():
     assert momentum.tolist() == [(1 + rank() % 2) / 2] * 3 == (-model["expert"]).tolist()
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_a_number_of_ranks_that_does_not_divide_is_refused():
     with pytest.raises(distopt.StrategyError, match="Start a multiple of 2"):
         Experts()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.ranks import run
+from tests.ranks import each_place, run
 from tests.runtime.oracle import TRANSPORTS
 from tests.runtime.test_random_loops import DRAWS
 from tests.split import layouts, test_experts
@@ -54,5 +54,6 @@ def check_draw(seed):
     "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(10, DRAWS, 10))]
 )
 @pytest.mark.filterwarnings("ignore:Skipped an update")
-def test_a_draw_matches_one_process(first):
-    run(4, lambda: [check_draw(seed) for seed in range(first, first + 10)])
+@each_place
+def test_a_draw_matches_one_process(on, first):
+    run(4, lambda: [check_draw(seed) for seed in range(first, first + 10)], on=on)

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import distopt
 from tests.checkpoint.test_format import command
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_devices, rank
 from tests.runtime.oracle import OPTIMIZERS, STAGE_2, bits, build, everyones
 from tests.split.layouts import LAYOUTS, UNDER_FSDP, Model, Split, fsdp, loss_of, mesh, whole_weights
 
@@ -31,7 +31,7 @@ def going_on(second, first):
     second.train(1, start=5)
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize(
     "saving", [*(pytest.param(one, marks=pytest.mark.slow) for one in list(LAYOUTS)[:-1]), list(LAYOUTS)[-1]]
 )
@@ -46,7 +46,7 @@ def test_a_checkpoint_resumes_in_every_layout(saving, tmp_path):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("layout", ["fsdp over tensor", "sequence"])
 def test_compact_state_resumes_bit_for_bit(layout, tmp_path):
     stages = {"precision": {"state": "int8", "master_weights": "packed"}, "ema": True}
@@ -71,7 +71,7 @@ def test_compact_state_resumes_bit_for_bit(layout, tmp_path):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("layout", ["hybrid", "tensor", "sequence", "fsdp over tensor"])
 def test_state_dicts_are_whole_when_consolidated_and_else_a_ranks_own(layout, tmp_path):
     first = start(layout, {}).train(2)
@@ -94,7 +94,7 @@ def test_state_dicts_are_whole_when_consolidated_and_else_a_ranks_own(layout, tm
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize(("saving", "loading"), [("fsdp over tensor", "sequence"), ("tensor", "hybrid")])
 def test_torchs_checkpoints_reshard_too(saving, loading, tmp_path):
     first, second = start(saving).train(2), start(loading, seed=1)
@@ -105,7 +105,7 @@ def test_torchs_checkpoints_reshard_too(saving, loading, tmp_path):
     going_on(second, first)
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("layout", UNDER_FSDP[:1])
 def test_the_state_of_torchs_optimizer_carries_over(layout):
     pair = start(layout, {})
@@ -118,7 +118,7 @@ def test_the_state_of_torchs_optimizer_carries_over(layout):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 def test_activation_checkpoints_change_neither_the_result_nor_the_names(tmp_path):
     pair, model = start("data").train(1), build(Model)
     model.head, model.blocks[0] = checkpoint_wrapper(model.head), checkpoint_wrapper(model.blocks[0])

@@ -10,8 +10,10 @@ from torch import nn
 import distopt
 from distopt.runtime.core.tensors import Scratch
 from distopt.runtime.step.drift import SWEEP
-from tests.ranks import on_ranks, rank
+from tests.places import own_device
+from tests.ranks import on_accelerators, on_devices, on_ranks, rank
 from tests.runtime.oracle import FAST, MODES, STAGE_2, TRANSPORTS, Average, assert_same_weights, bits, build
+from tests.runtime.test_offload import held_on
 from tests.split.layouts import LAYOUTS, SPLIT, UNDER_FSDP, Model, Split, loss_of, mesh, whole_weights
 
 LAMB = {"lars": True, "clip": {"max_norm": 0.5}}
@@ -19,7 +21,7 @@ each_layout = pytest.mark.parametrize("layout", SPLIT)
 both_kinds = pytest.mark.parametrize("layout", ["fsdp in parts", "sequence"])
 
 
-@on_ranks(4)
+@on_devices(4)
 @each_layout
 def test_sgd_and_lamb_with_clipping_match_one_process(layout):
     assert Split(layout).train().optimizer.last_step.weight == 4 / LAYOUTS[layout][1]
@@ -28,8 +30,15 @@ def test_sgd_and_lamb_with_clipping_match_one_process(layout):
     assert pair.optimizer.last_step.grad_norms == pytest.approx(pair.norms)
 
 
+@on_accelerators(4)
+@both_kinds
+def test_offload_moves_the_state_of_the_parts_to_the_host(layout):
+    pair = Split(layout, LAMB | {"offload": True, "overlap": {"into": "auto"}}, "adamw").train()
+    assert held_on(pair.optimizer) == {"cpu"}
+
+
 @pytest.mark.mostly_slow
-@on_ranks(4)
+@on_devices(4)
 @each_layout
 def test_a_spike_in_one_batch_is_skipped(layout):
     pair = Split(layout, {"skip_spikes": {"sigmas": 20, "window": 4}}).train(3)
@@ -38,7 +47,7 @@ def test_a_spike_in_one_batch_is_skipped(layout):
     assert pair.spikes.skipped and pair.train(1, 4).optimizer.last_step.update_count == 4
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_fsdp_on_three_ranks_in_fp32_and_under_auto():
     pair = Split("fsdp", {"overlap": {"into": "auto"}, "lars": True}, "adamw", torch.float32).train(4)
     assert "updates inside step(), because FSDP" in str(pair.optimizer.plan) and "Under FSDP" in str(
@@ -60,7 +69,7 @@ def test_tensor_parallel_parts_are_sharded_and_overlapped(mode, transport):
         Split("sequence", strategy[mode] | stages | {"transport": transport}, optimizer, dtype).train(4)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_the_next_forward_waits_for_a_dtensor_that_is_updated_behind_it():
     pair = Split("tensor", MODES["forward"] | {"clip": {"max_norm": 0.5}})
     weight, pending = pair.model.blocks[0].up.weight, 0
@@ -75,7 +84,7 @@ def test_the_next_forward_waits_for_a_dtensor_that_is_updated_behind_it():
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @each_layout
 @pytest.mark.parametrize("reduce", ["every", "last"])
 def test_unequal_weights_in_a_scaled_window(layout, reduce):
@@ -94,7 +103,7 @@ def test_unequal_weights_in_a_scaled_window(layout, reduce):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @each_layout
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_stock_loop_accumulates_scales_and_clips(layout, set_to_none):
@@ -118,7 +127,7 @@ def test_a_stock_loop_accumulates_scales_and_clips(layout, set_to_none):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @each_layout
 @pytest.mark.filterwarnings("ignore:Skipped an update")
 def test_an_inf_in_one_ranks_part_makes_all_skip(layout):
@@ -137,7 +146,7 @@ def test_an_inf_in_one_ranks_part_makes_all_skip(layout):
     pair.train(1, start=2)
 
 
-@on_ranks(4)
+@on_devices(4)
 @both_kinds
 def test_the_average_is_shown_also_after_a_forward_without_a_backward(layout):
     layout = layout.replace(" in parts", "")
@@ -155,7 +164,7 @@ def test_the_average_is_shown_also_after_a_forward_without_a_backward(layout):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @both_kinds
 @pytest.mark.parametrize(
     "precision", [{"master_weights": True}, {"master_weights": "packed", "state": "int8"}]
@@ -182,7 +191,7 @@ def test_masters_keep_small_steps_of_bf16_parts(layout, precision):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @both_kinds
 def test_loaded_weights_win_and_a_state_dict_from_before_wrap_stays_live(layout):
     pair = Split(layout).train(1)
@@ -203,7 +212,7 @@ def test_loaded_weights_win_and_a_state_dict_from_before_wrap_stays_live(layout)
     pair.train(2)
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("layout", ["hybrid", "tensor"])
 def test_holders_start_from_their_first_and_a_difference_is_named(layout):
     pair = Split(layout, seed=rank() // 2)
@@ -215,7 +224,7 @@ def test_holders_start_from_their_first_and_a_difference_is_named(layout):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @both_kinds
 def test_a_frozen_part_joins_later(layout):
     def make(params):
@@ -228,7 +237,7 @@ def test_a_frozen_part_joins_later(layout):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 def test_local_sgd_under_tensor_parallelism_is_that_of_two_ranks(tmp_path):
     strategy = {"local_sgd": {"steps": 2, "begin_step": 0}} | LAMB
     pair, copies = Split("sequence", strategy, "adamw"), [Split("data", LAMB, "adamw") for _ in range(2)]
@@ -255,7 +264,7 @@ def test_local_sgd_under_tensor_parallelism_is_that_of_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 def test_two_jobs_under_fsdp_train_side_by_side():
     model = build(Model)
     reference, half = copy.deepcopy(model), mesh(2, 2)["inner"]
@@ -272,7 +281,7 @@ def test_two_jobs_under_fsdp_train_side_by_side():
     assert_same_weights(whole_weights(model), reference)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_tensor_parallel_parts_travel_as_codes():
     pair = Split(
         "sequence", FAST | {"compress": {"gradients": "int8", "weights": "int8"}}, dtype=torch.float32
@@ -298,7 +307,7 @@ REFUSALS = [
 ]
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_what_cannot_be_served_is_refused():
     for layout, strategy, message in REFUSALS:
         with pytest.raises(distopt.StrategyError, match=message):
@@ -315,7 +324,7 @@ def test_what_cannot_be_served_is_refused():
         Split("tensor", process_group=torch.distributed.group.WORLD)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_weights_that_cannot_be_right_raise_on_all_ranks_and_change_nothing():
     pair = Split("fsdp")
     with pytest.raises(distopt.DistoptError, match="weight 0 on rank 2 is not finite"):
@@ -331,7 +340,7 @@ def test_weights_that_cannot_be_right_raise_on_all_ranks_and_change_nothing():
     pair.train(1)
 
 
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("layout", UNDER_FSDP[:1])
 def test_the_elements_of_a_gradient_are_refused_with_a_remedy_and_the_model_outlives_close(layout):
     pair = Split(layout).train(1)
@@ -346,7 +355,7 @@ def test_the_elements_of_a_gradient_are_refused_with_a_remedy_and_the_model_outl
     pair.train(1)
 
 
-@on_ranks(3)
+@on_devices(3)
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_penalty_on_fsdps_own_parameters_adds_to_the_gradient_of_the_data(set_to_none):
     pair = Split("fsdp")
@@ -365,12 +374,12 @@ def test_a_penalty_on_fsdps_own_parameters_adds_to_the_gradient_of_the_data(set_
         pair.check()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_pass_that_reaches_no_parameter_has_no_weight_and_another_method_is_seen():
     pair = Split("fsdp", {"precision": {"loss_scale": 8}})
     pair.model.other = types.MethodType(Model.forward, pair.model)
     torch.distributed.fsdp.register_fsdp_forward_method(pair.model, "other")
-    x = torch.ones(3, 4, 7, dtype=torch.float64)
+    x = torch.ones(3, 4, 7, dtype=torch.float64, device=own_device())
     for _ in range(2):
         torch.autograd.grad(pair.model(x.requires_grad_()).sum(), x)
         pair.optimizer.backward(pair.model.other(x.detach()).mean())
@@ -382,7 +391,7 @@ def test_a_pass_that_reaches_no_parameter_has_no_weight_and_another_method_is_se
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize(("layout", "first"), [("hybrid", 1), ("tensor", 1), ("fsdp over tensor", 2)])
 def test_copies_of_a_part_that_drift_give_a_warning(layout, first):
     pair = Split(layout)
@@ -397,7 +406,7 @@ def test_copies_of_a_part_that_drift_give_a_warning(layout, first):
 
 
 @pytest.mark.slow
-@on_ranks(4)
+@on_devices(4)
 @pytest.mark.parametrize("layout", ["fsdp", "fsdp in parts", "tensor"])
 def test_splitting_after_wrap_raises(layout):
     pair = Split("data")
@@ -407,7 +416,7 @@ def test_splitting_after_wrap_raises(layout):
         pair.optimizer.step()
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_what_scratch_memory_held_before_is_not_taken_for_drift():
     get = Scratch.get
     with pytest.MonkeyPatch.context() as patch:

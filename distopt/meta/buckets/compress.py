@@ -96,8 +96,7 @@ class CodedBucket(OptimizedBucket):
         return Pending([Later(take)])
 
     def _release_blocks(self) -> None:
-        """On a CPU, fresh pages would cost too much time."""
-        if self.context.device.type != "cpu":
+        if self.context.scratch.fresh_is_cheap:
             self._blocks = None
 
     def rehearse_gather(self, what: str) -> None:

@@ -22,7 +22,7 @@ from distopt.runtime.buckets.store import Weights
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.hyperparams import UpdateArgs
 from distopt.runtime.core.tensors import pinned, to_device
-from distopt.transport import Steps
+from distopt.transport import Squares, Steps
 
 
 def _download(target: Tensor, source: Tensor) -> Any:
@@ -65,14 +65,14 @@ class OffloadedReducer(DenseReducer):
     def add_squares(self, squares: SquaredNorms, positions: np.ndarray, used: Bits, solo: bool) -> None:
         if self.total is None:
             return
-        device = self.context.device
-        if self.measured is None:  # It has changed since the device took its norms.
-            runs = self.owned_parts(used, solo)
-            wide = torch.promote_types(self.dtype, torch.float32)
-            on_host = [torch.linalg.vector_norm(run, dtype=wide) for _, run in runs]
-            self._norms = [slot for slot, _ in runs], to_device(on_host, wide, device).unbind()
-        slots, norms = self._norms
-        squares.add_norms(to_device(positions[slots], torch.int64, device), norms)
+        if self.measured is not None:
+            slots, norms = self._norms
+            squares.add_norms(to_device(positions[slots], torch.int64, self.context.device), norms)
+            return
+        # It has changed since the device took its norms.
+        runs, wide = self.owned_parts(used, solo), torch.promote_types(self.dtype, torch.float32)
+        on_host = np.square([torch.linalg.vector_norm(run, dtype=wide).item() for _, run in runs])
+        squares.add_known(positions, [Squares(np.array([slot for slot, _ in runs], np.intp), on_host)])
 
     def release(self) -> None:
         """It holds no memory of the device."""
@@ -121,7 +121,7 @@ class OffloadedBucket(OptimizedBucket):
             self.reducer.await_total()
             if self._weights_arrival is not None:
                 self._weights_arrival.synchronize()
-        updated = yield from super().updating(grad, used, args.on_host)
+        updated = yield from super().updating(grad, used, args.on(self.store.device))
         if used:
             self.store.model_weights.copy_(self.store.weights, non_blocking=True)
         return updated

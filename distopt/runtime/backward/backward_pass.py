@@ -13,7 +13,7 @@ from distopt._compat.autograd import after_backward, will_run
 from distopt.errors import DistoptError
 from distopt.runtime.backward.coordinator import Coordinator
 from distopt.runtime.backward.reduction import Reduction
-from distopt.runtime.core import bits
+from distopt.runtime.core import bits, graphs
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.header import Call, Op
 from distopt.runtime.grads.window import AccumulationWindow
@@ -66,6 +66,7 @@ class BackwardPass:
     def await_update(self) -> None:
         """Wait until the weights and the state are those of the last update."""
         self.context.require_working()
+        graphs.require_no_capture(self.context.device)
         self.recover()
         if self.state is not BackwardState.REDUCING:
             self._wait()
@@ -159,10 +160,10 @@ class BackwardPass:
         self.state = BackwardState.REDUCING
 
     def _reached(self) -> Bits:
-        """The parameters that this pass will give a gradient. Only a worker without a thread has to know."""
+        """The parameters that this pass will give a gradient."""
         # With weight 0 the buckets fill as ever, but this rank cannot tell which of them to update.
         blind = self.weighting is Weighting.DISCARDING and self.context.schedule.fixed_in_backward
-        return 0 if self.context.worker.threaded or blind else bits.of(map(will_run, self.program.nodes))
+        return 0 if blind else bits.of(map(will_run, self.program.nodes))
 
     def _leave(self) -> Reduction | None:
         """Back to IDLE. Returns the reduction that is left to finish."""

@@ -60,7 +60,7 @@ class BucketTasks:
         self.job, self.context, self.program = job, job.handshake.context, job.handshake.program
         self._reduced: list[Bucket] = []
         self._unchanged: list[tuple[Bucket, list[Tensor | None]]] = []
-        self._conveyor = Conveyor(lead_for(self.context))
+        self._conveyor = Conveyor(lead_for(self.context, self.program.flow), self.context.worker.note_read)
         self._gathers: list[Pending | None] = []
         self._posted = threading.Event()
         self._trailer: Trailer | None = None
@@ -161,6 +161,7 @@ class BucketTasks:
                 self._squares.take()
         passage = pipeline.Passage(bucket, scale.window_weight, used, args)
         passage.edit()
+        pipeline.count([passage], args)
         yield from passage.updating()
         if self.context.schedule.gathers_in_backward:
             self._gathers.append(passage.gather())

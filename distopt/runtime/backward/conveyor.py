@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NamedTuple
 
+from distopt.plan import Flow
 from distopt.runtime.core.context import RankContext
 from distopt.transport import complete
 
@@ -19,12 +20,13 @@ class Lead(NamedTuple):
 ON_A_LINK = Lead(32, 16 << 20)
 
 
-def lead_for(context: RankContext) -> Lead:
+def lead_for(context: RankContext, flow: Flow) -> Lead:
     """The same on all ranks."""
     if context.over_a_link:
         return ON_A_LINK
     # On a thread, early gathers keep the transport busy anyway.
-    return Lead(0, 0) if context.worker.threaded and context.schedule.fixed_in_backward else Lead(1, 1)
+    ahead = not context.schedule.fixed_in_backward if context.worker.threaded else flow.lanes > 1
+    return Lead(ahead, ahead)
 
 
 class _Paused(NamedTuple):
@@ -36,8 +38,8 @@ class _Paused(NamedTuple):
 class Conveyor:
     """Takes turns among the buckets' `Steps`, in an order that depends on no timing. For the worker."""
 
-    def __init__(self, lead: Lead) -> None:
-        self._lead, self._buckets, self._nbytes = lead, 0, 0
+    def __init__(self, lead: Lead, after_first_step: Callable[[], None]) -> None:
+        self._lead, self._after_first_step, self._buckets, self._nbytes = lead, after_first_step, 0, 0
         self._paused: deque[_Paused] = deque()
 
     def add(self, work: Callable[[int], Iterator[None]], nbytes: int, overlaps: bool) -> None:
@@ -45,10 +47,13 @@ class Conveyor:
         taken = {paused.lane for paused in self._paused}
         lane = next(lane for lane in count() if lane not in taken) if taken else 0
         if not (overlaps and self._lead.buckets):
-            complete(work(lane))
+            next(steps := work(lane), None)
+            self._after_first_step()
+            complete(steps)
             return
         self._buckets, self._nbytes = self._buckets + 1, self._nbytes + nbytes
         self._advance(work(lane), lane)
+        self._after_first_step()
         while self._paused and self._is_due(self._paused[0].due):
             self._advance(*self._paused.popleft()[:2])
 

@@ -68,7 +68,7 @@ class Handshake:
             live=bits.to_bytes(
                 bits.of(bool(self.live & b.mask) for b in shared_buckets), len(shared_buckets)
             ),
-            reached=b"" if context.worker.threaded else bits.to_bytes(call.reached & program.shared, width),
+            reached=bits.to_bytes(call.reached & program.shared, width),
         )
         self._sections = [core.section(), *sections]
         self._rows = context.control.post(

@@ -60,11 +60,15 @@ class ModuleHooks(Hooks):
         ]
 
     def _hook(self, index: int) -> Callable[[object, object], None]:
-        weak = weakref.ref(self.backward)
+        weak, first = weakref.ref(self.backward), True
 
         def arrived(_: object, __: object) -> None:
+            nonlocal first
             if (backward := weak()) is None:
                 return
+            if first:  # A node keeps the stream on which it was made, which a CUDA graph's may be.
+                first = False
+                backward.context.worker.note_stream()
             if backward.running() is None:
                 _begin(backward, index)
             if backward.reduction is not None:

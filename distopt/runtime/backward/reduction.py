@@ -30,8 +30,6 @@ from distopt.runtime.grads.placeholder import add_gradients
 from distopt.runtime.grads.window import AccumulationWindow
 
 _PATIENCE_S = 0.05
-# On a stream, the model goes on while this many buckets are still on their way.
-_BUCKETS_ON_A_STREAM = 2
 
 
 class Reduction:
@@ -78,7 +76,11 @@ class Reduction:
         if update is None:  # Beside a gradient that waits for `step()`, a little more weighs little.
             self._allowance *= 2
         if not context.worker.threaded:  # DDP holds all gradients anyway, so nothing is gained by waiting.
-            self._allowance, self._spared = 0, len(program.buckets) if handshake.ddp else _BUCKETS_ON_A_STREAM
+            flow = program.flow
+            self._allowance, self._spared = (
+                flow.nbytes,
+                len(program.buckets) if handshake.ddp else flow.buckets,
+            )
 
     @property
     def squares(self) -> SquaredNorms | None:
@@ -170,8 +172,10 @@ class Reduction:
             live = bucket.slots_of(self.handshake.live)
             self.rereads.hand_over(bucket, live, at_once=not live & ~used)
         task = worker.submit(partial(self._tasks.process, bucket, grads, used), self._phases, reads=grads)
-        self._in_flight.append((task, bucket.nbytes))
-        self._in_flight_bytes += bucket.nbytes
+        # One oversized gradient is free. Backward had to make room for it, and would wait long for its end.
+        free = bucket.plan.portions > 1 and all(nbytes for _, nbytes in self._in_flight)
+        self._in_flight.append((task, 0 if free else bucket.nbytes))
+        self._in_flight_bytes += self._in_flight[-1][1]
 
     def _hold_back(self) -> None:
         """Let the worker catch up, so that few gradients are alive at once and it finds them in the cache.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distopt._compat.tensors import scale_each
-from distopt.plan import ITEM_BYTES, BucketPlan, ParamSpec
+from distopt.plan import BucketPlan, ParamSpec
 from distopt.runtime.buckets.flat_params import FlatParams
 from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.reduce_dense import DenseReducer
@@ -45,7 +45,7 @@ class Bucket:
         self.params = [adapter.param for adapter in adapters]
         self.holders, self._has_dtensors = context.holders(plan.spread), any(s.dtensor for s in specs)
         self.all_slots = bits.first(len(specs))
-        self.nbytes = plan.size * ITEM_BYTES[plan.dtype]
+        self.nbytes = plan.nbytes
         self.label = f"the bucket of {specs[0].name}"
         self.reducer: Reducer = (RowReducer if plan.sparse else self.dense_reducer)(
             plan, adapters, context, self.label

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distopt._compat.tensors import norm_each
-from distopt.runtime.core.tensors import widest_float
+from distopt.runtime.core.tensors import to_device, widest_float
 from distopt.transport import Squares
 
 
@@ -22,7 +22,7 @@ class SquaredNorms:
         self._taken: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
 
     def add_known(self, positions: np.ndarray, parts: Sequence[Squares]) -> None:
-        """Only on a CPU. The `parts` are read in `result`, so a pass that is still to come may add them."""
+        """They are on the host, and are read in `result`, so a pass that is still to come may add them."""
         self._known.append((positions, parts))
 
     def add_tensor(self, position: int, values: Tensor) -> None:
@@ -51,11 +51,11 @@ class SquaredNorms:
 
     def result(self) -> Tensor:
         self.take()
-        for rows, parts in self._known:
-            for slots, values in parts:
-                np.add.at(self._sums.numpy(), rows[slots], values)
+        if known := [(rows[slots], values) for rows, parts in self._known for slots, values in parts]:
+            positions_known, squares = map(np.concatenate, zip(*known, strict=True))
+            sums = np.bincount(positions_known, squares, len(self._sums))
+            self._sums += to_device(sums, self._sums.dtype, self._sums.device)
         for positions, norms in self._taken.values():
-            squares = torch.stack(norms).to(self._sums.dtype).square()
-            # Unlike `index_add_`, this adds in a fixed order on every device.
-            self._sums.index_put_((torch.cat(positions),), squares, accumulate=True)
+            # A device adds in no fixed order. But there, each position has one norm at most.
+            self._sums.index_add_(0, torch.cat(positions), torch.stack(norms).to(self._sums.dtype).square())
         return self._sums

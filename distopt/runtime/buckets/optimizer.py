@@ -37,6 +37,13 @@ class BucketOptimizer(ABC):
         self.holders = context.holders(self.plan.spread)
         self.all_slots = bits.first(len(specs))
 
+    def count(self, used: Bits, args: UpdateArgs) -> Tensor | None:
+        """Before an `apply` that has a gradient. The caller adds the update to the counts that it returns."""
+        return None
+
+    def expect_edited_counts(self) -> None:  # noqa: B027
+        """The user has been shown the live state."""
+
     @abstractmethod
     def apply(self, grad: Tensor | Unsummed | None, used: Bits, args: UpdateArgs) -> Steps[list[Updated]]:
         """Update the used slots from the held range's gradient. All ranks run these steps alike.

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,6 +19,7 @@ from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.optimizer_attributes import Attributes, attributes, translate
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.hyperparams import UpdateArgs, copy_group
+from distopt.runtime.core.worker import on_default_stream
 
 
 class Member(BucketOptimizer):
@@ -65,19 +65,6 @@ def is_torchs(optimizer: Optimizer) -> bool:
 def _other_state(optimizer: Optimizer) -> dict[str, Any]:
     other = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
     return {"state": copy.deepcopy(other)} if other else {}
-
-
-@contextlib.contextmanager
-def _on_default_stream(device: torch.device) -> Iterator[None]:
-    """Some optimizers, such as bitsandbytes', launch their kernels there whatever the current stream is."""
-    own = torch.get_device_module(device).default_stream(device)
-    # The events of `torch.cuda` and those of `torch.Stream` do not mix.
-    default = torch.Stream(own.stream_id, own.device_index, own.device_type)
-    current = torch.accelerator.current_stream(device)
-    default.wait_event(current.record_event())
-    with default:
-        yield
-    current.wait_event(default.record_event())
 
 
 class OptimizerClone:
@@ -224,7 +211,6 @@ class OptimizerClone:
         return result
 
     def _stream(self) -> AbstractContextManager[None]:
+        """Some optimizers, such as bitsandbytes', always launch on the default stream."""
         device = self.members[0].context.device
-        if is_torchs(self.original) or not hasattr(torch.get_device_module(device), "default_stream"):
-            return contextlib.nullcontext()
-        return _on_default_stream(device)
+        return contextlib.nullcontext() if is_torchs(self.original) else on_default_stream(device)

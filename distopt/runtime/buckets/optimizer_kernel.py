@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distopt._compat.autograd import version
 from distopt.kernels.compact import NOISY, origin
 from distopt.kernels.interface import MOST_ADDENDS, Batch, Compact, Kernel, Scaling, Trust
 from distopt.meta.stage import Recipe
@@ -57,13 +56,10 @@ class KernelBucketOptimizer(BucketOptimizer):
         plan = self.plan
         self.kernel, self._copies = kernel, [other[store.start : store.stop] for other in copies]
         self.steps = torch.zeros(len(specs), dtype=torch.float32, device=store.device)
-        self._one = self.steps.new_ones(())
         self._names: dict[int, set[str]] = {spec.group: set() for spec in specs}
         self._allocated_for: Sequence[Mapping[str, float]] | None = None
         # Slots with one label have always been updated together, so the host knows that their counts agree.
         self._labels = np.zeros(len(specs), np.int64)
-        self._counted_at: int | None = None
-        """The version of `steps` after the last update. None until the user has had the chance to edit it."""
         self._calls, self._kept_address = Prepared(), 0
         self._fuses = kernel.fuses and not any(spec.layerwise or spec.sparse for spec in specs)
         if plan.sharded:
@@ -105,8 +101,6 @@ class KernelBucketOptimizer(BucketOptimizer):
         return name in self._names[self.specs[slot].group] or super().has(name, slot)
 
     def entry(self, slot: int) -> Entry:
-        if self._counted_at is None:
-            self._counted_at = version(self.steps)
         return {
             "step": self.steps[slot],
             **self.store.entry(slot, sorted(self._names[self.specs[slot].group])),
@@ -128,37 +122,31 @@ class KernelBucketOptimizer(BucketOptimizer):
                 else:
                     store.allocate(name, [slot], hyper.states[group].get(name, 0.0))
         self.steps.copy_(torch.tensor(steps, device="cpu"))
-        self._labels = np.unique(steps, return_inverse=True)[1]
-        self._note_counts()
+        self._tell_apart(np.unique(steps, return_inverse=True)[1])
         store.load_for_stages(entries)
         self._calls = Prepared()
 
-    def _count(self, used: Bits, args: UpdateArgs) -> tuple[Bits, bytes]:
-        """Count the update. Returns what its kernel calls depend on."""
+    def _tell_apart(self, labels: np.ndarray) -> None:
+        """Slots that differ in these labels may have other counts from now on."""
+        self._labels = np.unique(self._labels * len(self.specs) + labels, return_inverse=True)[1]
+
+    def expect_edited_counts(self) -> None:
+        """To look at them would make the host wait, and no version tells of an edit through `.data`."""
+        self._labels = np.arange(len(self.specs))
+
+    def count(self, used: Bits, args: UpdateArgs) -> Tensor | None:
         if args.hyper.states != self._allocated_for:
             self.allocate(args.hyper.states)
+        if used == self.all_slots:
+            return self.steps
+        self._tell_apart(flags := np.array(list(bits.flags(used, len(self.specs)))))
+        self.steps.add_(to_device(flags, torch.float32, self.store.device) * args.applied)
+        return None
+
+    def _begin(self, used: Bits) -> tuple[Bits, bytes]:
+        """Before an update. Returns what its kernel calls depend on."""
         self.store.start_from_weights()
-        self._follow_edited_counts()
-        counted = self._one
-        if used != self.all_slots:
-            flags = np.array(list(bits.flags(used, len(self.specs))))
-            self._labels = np.unique(self._labels * 2 + flags, return_inverse=True)[1]
-            counted = to_device(flags, torch.float32, self.store.device)
-        self.steps.add_(counted if args.skip is None else counted * (1 - args.skip))
-        self._note_counts()
         return used, self._labels.tobytes()
-
-    def _note_counts(self) -> None:
-        if self._counted_at is not None:
-            self._counted_at = version(self.steps)
-
-    def _follow_edited_counts(self) -> None:
-        """On a CPU, reading them costs little, and also shows an edit through `.data`."""
-        if self._counted_at is None or (self._counted_at == version(self.steps) and not self.steps.is_cpu):
-            return
-        counts, labels = self.steps.tolist(), self._labels.tolist()
-        if len(set(zip(labels, counts, strict=True))) > len(set(labels)):
-            self._labels = np.unique(counts, return_inverse=True)[1]
 
     def apply(self, grad: Tensor | Unsummed | None, used: Bits, args: UpdateArgs) -> Steps[list[Updated]]:
         if isinstance(grad, Unsummed):
@@ -168,7 +156,7 @@ class KernelBucketOptimizer(BucketOptimizer):
         return [Updated(self.store, grad is not None and used == self.all_slots and not self.plan.sparse)]
 
     def _update(self, grad: Tensor, used: Bits, args: UpdateArgs) -> Iterable[None]:
-        variant, hyper = self._count(used, args), args.hyper
+        variant, hyper = self._begin(used), args.hyper
         if grad.dtype != self.store.dtype and not self.kernel.widens:
             grad = self.context.scratch.get("wide", self.store.dtype, grad.numel()).copy_(grad)
         if not self.plan.consumed and grad.data_ptr() != self._kept_address:
@@ -197,7 +185,7 @@ class KernelBucketOptimizer(BucketOptimizer):
         return self._fuses and 2 <= count <= MOST_ADDENDS + 1 and not any(hyper.trusts)
 
     def _add_and_update(self, grad: Unsummed, used: Bits, args: UpdateArgs) -> None:
-        variant, hyper = (self._count(used, args), bool(self.context.chain.observers)), args.hyper
+        variant, hyper = (self._begin(used), bool(self.context.chain.observers)), args.hyper
         for chunk in grad.chunks:
             calls = self._calls.get(chunk.start, (chunk.place(), variant), self._bind_sum, chunk, used, hyper)
             with phase("update"):

@@ -1,13 +1,14 @@
 """Moves the gradients of a bucket's parameters into a flat buffer, with one call for all of them."""
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distopt._compat.tensors import add_each, copy_each, zero_each
-from distopt.plan import BucketPlan
+from distopt.plan import BucketPlan, Portion
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.params import ParamAdapter
@@ -19,8 +20,11 @@ LOOSE_NUMEL = 1 << 16
 
 
 class Packer:
+    """For a whole bucket. In the buffer that travels, only the `ranges` hold values."""
+
     def __init__(self, plan: BucketPlan, adapters: Sequence[ParamAdapter]) -> None:
-        self.slots, self.adapters = plan.slots, adapters
+        self.slots, self.adapters, self.cuts = plan.slots, adapters, plan.cuts
+        self.ranges = [(slot.start, slot.stop) for slot in plan.slots]
         self._complex = any(adapter.complex for adapter in adapters)
         self._large: list[int] = []
         self._bounds: list[tuple[int, int]] = []
@@ -73,6 +77,17 @@ class Packer:
         targets, sources, _ = self._pairs(flat, grads)
         add_each(targets, sources, factor)
 
+    def divide(self, flat: Tensor, whole: Tensor, divisor: float) -> None:
+        """From a tensor that is like the bucket."""
+        torch.div(whole, divisor, out=flat)
+
+    def unpack(self, flat: Tensor, whole: Tensor) -> None:
+        whole.copy_(flat)
+
+    def own_part(self, owned: Tensor, owner: int) -> Tensor:
+        """Of a tensor over all that this owner has of the bucket, what the buffer has."""
+        return owned
+
     def zero(self, flat: Tensor, slots: Bits) -> None:
         views, _ = self._prepared.get("views", flat.data_ptr(), self._cut, flat)
         zero_each(list(bits.pick(views, slots)))
@@ -81,8 +96,8 @@ class Packer:
         zero_each(self._prepared.get("padding", flat.data_ptr(), self._padding, flat))
 
     def _padding(self, flat: Tensor) -> list[Tensor]:
-        ends = [*(slot.start for slot in self.slots[1:]), len(flat)]
-        return [flat[slot.stop : end] for slot, end in zip(self.slots, ends, strict=True) if slot.stop < end]
+        ends = [*(start for start, _ in self.ranges[1:]), len(flat)]
+        return [flat[stop:end] for (_, stop), end in zip(self.ranges, ends, strict=True) if stop < end]
 
     def loose(self, grads: Sequence[Tensor | None], dtype: torch.dtype) -> dict[int, Tensor]:
         """The large gradients that can be sent as they lie in memory, by the start of their slots."""
@@ -102,3 +117,63 @@ class Packer:
 
     def spans(self, flat: Tensor, loose: dict[int, Tensor], transport: Transport) -> Spans:
         return Spans(flat, self._bounds, loose, self._prepared.get(transport, flat.data_ptr(), Prepared))
+
+
+class PortionPacker(Packer):
+    """For one `Portion` of a bucket that is one tensor."""
+
+    def __init__(self, plan: BucketPlan, adapters: Sequence[ParamAdapter], portion: Portion) -> None:
+        super().__init__(plan, adapters)
+        self.cuts, self._starts, self._owners_starts = portion.cuts, portion.starts, plan.cuts
+        self._numel = plan.slots[0].stop
+        shares = zip(self._starts, pairwise(self.cuts), strict=True)
+        filled = sum(max(0, min(stop - start, self._numel - first)) for first, (start, stop) in shares)
+        self.ranges = self._bounds = [(0, filled)]
+        self._large = []
+
+    def _places(self, flat: Tensor, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Views of the same elements in the buffer and in the bucket. Equal shares are the rows of one."""
+        places, rows, filled = [], 0, self.ranges[0][1]
+        if isinstance(self.cuts, range) and isinstance(self._starts, range):
+            rows, width = filled // self.cuts.step, self.cuts.step
+            spread = whole[self._starts[0] :].as_strided((rows, width), (self._starts.step, 1))
+            places.append((flat[: rows * width].view(rows, width), spread))
+        for first, start, stop in zip(
+            self._starts[rows:], self.cuts[rows:], self.cuts[rows + 1 :], strict=False
+        ):
+            if start >= filled:
+                break
+            part = flat[start : min(stop, filled)]
+            places.append((part, whole[first : first + len(part)]))
+        return [pair for pair in places if pair[0].numel()]
+
+    def _pairs(
+        self, flat: Tensor, grads: Sequence[Any], skipped: Collection[int] = ()
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        if grads[0] is None:
+            return [], [], [flat]
+        places = self._places(flat, grads[0])
+        return [target for target, _ in places], [source for _, source in places], []
+
+    def divide(self, flat: Tensor, whole: Tensor, divisor: float) -> None:
+        for target, source in self._places(flat, whole):
+            torch.div(source, divisor, out=target)
+
+    def unpack(self, flat: Tensor, whole: Tensor) -> None:
+        for source, target in self._places(flat, whole):
+            target.copy_(source)
+
+    def own_part(self, owned: Tensor, owner: int) -> Tensor:
+        first = self._starts[owner] - self._owners_starts[owner]
+        return owned[first : first + self.cuts[owner + 1] - self.cuts[owner]]
+
+    def zero(self, flat: Tensor, slots: Bits) -> None:
+        zero_each([flat] if slots else [])
+
+
+def as_flat(grad: Tensor, adapter: ParamAdapter) -> Tensor:
+    """A gradient as a `PortionPacker` takes it: its reals, in the order of the parameter's memory."""
+    real = as_real(grad.to_dense())
+    if real.stride() != adapter.strides or real.is_neg() or not real.data_ptr():
+        real = adapter.real(real.new_empty(real.numel())).copy_(real)
+    return real.as_strided((real.numel(),), (1,))

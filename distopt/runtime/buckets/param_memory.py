@@ -5,6 +5,7 @@ its home only once nothing else can see that tensor. Until then it is *away*: it
 home before an update, and back afterwards.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
@@ -16,9 +17,20 @@ from torch import Tensor
 from distopt._compat import storage
 from distopt.errors import DistoptError
 from distopt.runtime.buckets.flat_params import FlatParams
+from distopt.runtime.core import graphs
 from distopt.runtime.core.params import DTensorParam
 
 Place = tuple[FlatParams, int]
+_memories: "weakref.WeakSet[ParamMemory]" = weakref.WeakSet()
+
+
+def _stay_for(graph: object) -> None:
+    """A parameter that is away when a graph is captured may not return while that lives."""
+    for memory in _memories:
+        graphs.hold(graph, (bucket.adapters[slot].local() for bucket, slot in memory.absent()))
+
+
+graphs.before_capture.add(_stay_for)
 
 
 class ParamMemory:
@@ -34,6 +46,7 @@ class ParamMemory:
         homes = [home for bucket in buckets for home in bucket.homes]
         self._addresses = [address for bucket in buckets for address in bucket.addresses]
         self._shapes, self._strides = list(map(Tensor.size, homes)), list(map(Tensor.stride, homes))
+        _memories.add(self)
 
     @property
     def some_away(self) -> bool:
@@ -54,7 +67,7 @@ class ParamMemory:
             adapter.follow(name)
         if self._at_home() and list(map(Tensor.stride, self._params)) == self._strides:
             return None
-        away, self._away = set(self._away), self._absent()
+        away, self._away = set(self._away), self.absent()
         if not self._away:
             return None
         try:
@@ -70,7 +83,7 @@ class ParamMemory:
         self._settle()
         return rebound
 
-    def _absent(self) -> list[Place]:
+    def absent(self) -> list[Place]:
         return [(bucket, slot) for bucket in self._buckets for slot in bucket.absent()]
 
     def _vacate(self, left: Sequence[Place]) -> str | None:
@@ -84,7 +97,7 @@ class ParamMemory:
         for bucket, own in slots.items():
             bucket.require_same_kind(own)
             bucket.renew_homes(own)
-        self._away = self._absent()  # An RNN's other weights have had to leave too.
+        self._away = self.absent()  # An RNN's other weights have had to leave too.
         return rebound[0] if rebound else None
 
     def _require_untied(self) -> None:

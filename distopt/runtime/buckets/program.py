@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from distopt.errors import DistoptError
-from distopt.plan import ParamSpec
+from distopt.plan import Flow, ParamSpec
 from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
 from distopt.runtime.buckets.optimizer_clone import OptimizerClone
 from distopt.runtime.buckets.param_memory import ParamMemory
@@ -45,6 +45,7 @@ class Program:
 
     def __init__(self, buckets: Sequence[Bucket], clones: Sequence[OptimizerClone], rank: int) -> None:
         self.buckets, self.clones = buckets, clones
+        self.flow = Flow.of([bucket.plan for bucket in buckets])
         self._first_clones = list({id(clone.original): clone for clone in reversed(clones)}.values())
         self.optimized = [bucket for bucket in buckets if isinstance(bucket, OptimizedBucket)]
         self.order = [bucket for bucket in buckets if not bucket.plan.local]

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distopt._compat.autograd import storage_holders
-from distopt.plan import BucketPlan
+from distopt.plan import BucketPlan, Wire, portions_of
 from distopt.runtime.buckets.norms import SquaredNorms
-from distopt.runtime.buckets.pack import Packer
+from distopt.runtime.buckets.pack import Packer, PortionPacker, as_flat
 from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Unsummed, Use
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
@@ -19,11 +20,15 @@ from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.params import ParamAdapter
 from distopt.runtime.core.profiling import phased
 from distopt.runtime.core.tensors import to_device, with_own_storage
-from distopt.transport import Prepared, Spans, Sums, complete
+from distopt.transport import Prepared, Spans, Sums, Transport, complete
 
 # On a CPU, ATen adds a norm's squares one after another, in the tensor's own precision. So a long tensor is
 # measured in runs. An accelerator adds them in a tree.
 _NORM_RUN = 1 << 16
+
+
+def _wired(wire: Wire, like: Sequence[Any], packer: Packer, transport: Transport) -> Sums:
+    return wire.around(transport, packer.ranges, packer.cuts[-1], like)
 
 
 class DenseReducer(Reducer):
@@ -34,23 +39,27 @@ class DenseReducer(Reducer):
     ) -> None:
         super().__init__(plan, adapters, context, label)
         self.length = self.held[1] - self.held[0] if plan.consumed else plan.size
-        # Without a scatter, and with nothing to convert, the sum is made where it will stay.
-        self._in_place = not plan.scatter and self.length == plan.size and self.wire == self.dtype
         self._fusable = plan.scatter and self.wire == self.dtype and self.dtype.itemsize >= 4
-        self._ranges = [(slot.start, slot.stop) for slot in plan.slots]
+        self._packer, self._runs = Packer(plan, adapters), Prepared()
+        self._ranges, portions = self._packer.ranges, portions_of(plan)
+        self._portions: Sequence[Packer] = [self._packer]
+        if len(portions) > 1:
+            self._portions = [PortionPacker(plan, adapters, portion) for portion in portions]
         like = (context.device, self.wire, self.dtype)
-        self._wired = cache(partial(plan.gradients.around, spans=self._ranges, size=plan.size, like=like))
+        self._wired = cache(partial(_wired, plan.gradients, like))
         self._buffers: list[Tensor] = []
         self._local_sum: Tensor | None = None
         self._replaced: Tensor | None = None
         """Takes the kept gradients in a loop that assigns new tensors to `.grad`."""
-        self._packer, self._runs = Packer(plan, adapters), Prepared()
         self._shown: list[Tensor | None] | None = None
         self._templates: list[Tensor] = []
         self._addresses: list[int] = []
         self._holders = 0
-        context.scratch.reserve("wire", self.wire, plan.size)
-        context.scratch.reserve("sum", self.dtype, self.length)
+        self._sum = "sum" if plan.portions == 1 else "large sum"
+        """The scratch in which a consumed gradient is summed, if not in memory of its own."""
+        if not plan.frozen:
+            context.scratch.reserve("wire", self.wire, portions[0].cuts[-1] * plan.staged)
+            context.scratch.reserve(self._sum, self.dtype, self.length * plan.consumed)
 
     def fold(self, grads: Sequence[Tensor | None], weight: float) -> None:
         if self._local_sum is None:
@@ -60,31 +69,35 @@ class DenseReducer(Reducer):
         self.folded = True
         self._packer.add(self._local_sum, grads, weight)
 
-    def _pack(self, flat: Tensor, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale) -> Spans:
+    def _pack(
+        self, packer: Packer, flat: Tensor, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale
+    ) -> Spans:
         """Put this rank's mean into `flat`, apart from tensors that the transport can read where they are."""
         loose: dict[int, Tensor] = {}
         weight, recent = scale.local_weight, scale.micro_batch_weight
         if unsent:
             assert self._local_sum is not None
             wide = self.sum_dtype
-            mean = flat if flat.dtype == wide else self.context.scratch.get("mean", wide, self.plan.size)
-            torch.div(self._local_sum, weight, out=mean)
-            self._packer.zero(mean, self.all_slots & ~unsent)
-            self._packer.add(mean, grads, recent / weight)
+            mean = flat if flat.dtype == wide else self.context.scratch.get("mean", wide, len(flat))
+            packer.divide(mean, self._local_sum, weight)
+            packer.zero(mean, self.all_slots & ~unsent)
+            packer.add(mean, grads, recent / weight)
             if mean is not flat:
                 flat.copy_(mean)
         elif weight or scale.by_comm_hook:
-            if self._sums(scale).takes_spans and not scale.by_comm_hook and recent == weight:
-                loose = self._packer.loose(grads, flat.dtype)
-            self._packer.copy(flat, grads, loose)
+            if self._sums(packer, scale).takes_spans and not scale.by_comm_hook and recent == weight:
+                loose = packer.loose(grads, flat.dtype)
+            packer.copy(flat, grads, loose)
             if recent != weight:
                 flat.mul_(recent / weight)
         if scale.solo and self.plan.spread:  # Padding is updated too, and must stay alike in all copies.
-            self._packer.zero_padding(flat)
-        return self._packer.spans(flat, loose, scale.transport)
+            packer.zero_padding(flat)
+        if packer is self._portions[-1] and not loose:
+            self.context.worker.note_read()
+        return packer.spans(flat, loose, scale.transport)
 
-    def _sums(self, scale: ReduceScale) -> Sums:
-        return scale.transport if scale.exact or scale.solo else self._wired(scale.transport)
+    def _sums(self, packer: Packer, scale: ReduceScale) -> Sums:
+        return scale.transport if scale.exact or scale.solo else self._wired(packer, scale.transport)
 
     def _own_buffer(self) -> Tensor:
         """Memory for `total` that does not hold `saved`."""
@@ -119,25 +132,43 @@ class DenseReducer(Reducer):
         return buffer
 
     def rehearse(self, what: str) -> None:
-        context, plan = self.context, self.plan
-        flat = torch.zeros(plan.size, dtype=self.wire, device=context.device)
-        out, ones = flat[slice(*self.held)] if plan.scatter else None, [1.0] * self.holders.size
-        complete(self._wired(self.holders.transport).summing(Spans.of(flat), plan.cuts, ones, out, what))
+        means, owner = [1 / self.holders.size] * self.holders.size, self._owner
+        for packer in {tuple(packer.cuts): packer for packer in self._portions}.values():
+            cuts = packer.cuts
+            flat = torch.zeros(cuts[-1], dtype=self.wire, device=self.context.device)
+            out = flat[cuts[owner] : cuts[owner + 1]] if self.plan.scatter else None
+            complete(
+                self._wired(packer, self.holders.transport).summing(Spans.of(flat), cuts, means, out, what)
+            )
+
+    @property
+    def _owner(self) -> int:
+        return self.holders.rank % (len(self.plan.cuts) - 1)
 
     def reducing(
         self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, use: Use, lane: int
     ) -> Iterator[None]:
         what = f"the gradients of {self.label} in step {scale.step}"
+        transient = self.plan.consumed and use is not Use.WAITS
+        if self.plan.portions > 1:
+            return self._without_pause(grads, unsent, scale, transient, lane, what)
         plain_sum = self._fusable and self.total is None and not scale.by_comm_hook
-        if use is Use.UNSUMMED and plain_sum and self._sums(scale).scatters:
+        if use is Use.UNSUMMED and plain_sum and self._sums(self._packer, scale).scatters:
             return self._scattering(grads, unsent, scale, lane, what)
-        return self._summing(grads, unsent, scale, self.plan.consumed and use is not Use.WAITS, lane, what)
+        return self._summing(grads, unsent, scale, transient, lane, what)
+
+    def _without_pause(self, grads: Sequence[Tensor | None], *arguments: Any) -> Iterator[None]:
+        """For an oversized tensor. That way, all such buckets can share one buffer for their sums."""
+        if len(self._portions) > 1 and grads[0] is not None:
+            grads = [as_flat(grads[0], self.adapters[0])]
+        complete(self._summing(grads, *arguments))
+        yield from ()
 
     def _scattering(
         self, grads: Sequence[Tensor | None], unsent: Bits, scale: ReduceScale, lane: int, what: str
     ) -> Iterator[None]:
         self.total = flat = self.context.scratch.get("wire", self.wire, self.plan.size, lane)
-        data = self._pack(flat, grads, unsent, scale)
+        data = self._pack(self._packer, flat, grads, unsent, scale)
         chunks = scale.transport.scatter(data, self.plan.cuts, scale.unscaling_factors, what)
         self.total_weight, self.measured = scale.window_weight, []
         self.unsummed = Unsummed(phased("reduce", chunks), self.measured)
@@ -157,13 +188,11 @@ class DenseReducer(Reducer):
         if not plan.consumed:
             target = out = self._kept_buffer(grads)
         elif transient or earlier is not self.saved:
-            out = scratch.get("wire" if self._in_place else "sum", self.dtype, self.length, lane)
+            out = scratch.get(self._sum, self.dtype, self.length, lane if plan.portions == 1 else 0)
             target = out if transient else self._own_buffer()
         else:
             target = out = self._own_buffer()
-        flat = out if self._in_place else scratch.get("wire", self.wire, plan.size, lane)
-
-        data, scatters = self._pack(flat, grads, unsent, scale), plan.scatter and not scale.by_comm_hook
+        scatters = plan.scatter and not scale.by_comm_hook
         if scale.by_comm_hook:
             self.measured, divisor = None, scale.window_weight * scale.loss_scale / len(scale.rank_weights)
         else:
@@ -175,12 +204,21 @@ class DenseReducer(Reducer):
                 (scatters or (plan.spread and scale.solo)) and not transient
             ) or self.context.chain.observers
             whole = earlier is None and divisor == 1 and (scatters or self.wire == self.dtype)
-            measured = self._ranges if wanted and whole else ()
-            cuts = (0, plan.size) if scale.solo and self.holders.size > 1 else plan.cuts
-            part = out if scatters else None
-            self.measured = yield from self._sums(scale).summing(data, cuts, factors, part, what, measured)
-        if not scatters and flat is not out:
-            out.copy_(flat[slice(*self.held)] if plan.consumed else flat)
+            measured = self._ranges if wanted and whole and len(self._portions) == 1 else ()
+        for packer in self._portions:
+            flat = scratch.get("wire", self.wire, packer.cuts[-1], lane) if plan.staged else out
+            data, owner = self._pack(packer, flat, grads, unsent, scale), self._owner
+            if not scale.by_comm_hook:
+                cuts = (0, len(flat)) if scale.solo and self.holders.size > 1 else packer.cuts
+                part = packer.own_part(out, owner) if scatters else None
+                sums = self._sums(packer, scale)
+                self.measured = yield from sums.summing(data, cuts, factors, part, what, measured)
+            if scatters or flat is out:
+                continue
+            if self.length == plan.size:
+                packer.unpack(flat, out)
+            else:
+                packer.own_part(out, owner).copy_(flat[packer.cuts[owner] : packer.cuts[owner + 1]])
         if divisor != 1:
             out.div_(divisor)
         if earlier is not None:

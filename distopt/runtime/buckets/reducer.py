@@ -96,7 +96,7 @@ class Reducer(ABC):
         self.holders = holders = context.holders(plan.spread)
         self.held = plan.held(holders.rank, holders.ownership)
         self.wire: torch.dtype = getattr(torch, plan.wire_dtype)
-        self.dtype: torch.dtype = getattr(torch, plan.state_dtype if plan.consumed else plan.dtype)
+        self.dtype: torch.dtype = getattr(torch, plan.sum_dtype)
         # The local sum is a weighted one, for which fp16 has not the range, nor bf16 the digits.
         self.sum_dtype = torch.promote_types(self.dtype, torch.float32)
         self.edited = True

@@ -67,7 +67,7 @@ class RowWiseOptimizer(KernelBucketOptimizer):
         return False
 
     def _update(self, grad: Tensor, used: Bits, args: UpdateArgs) -> Iterable[None]:
-        self._count(used, args)
+        self._begin(used)
         store = self.store
         rows, grad = held_rows(grad, store) if self.plan.sparse else (None, grad)
         scaling = args.scaling(grad)

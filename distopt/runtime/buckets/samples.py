@@ -2,14 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, groupby
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.core.tensors import Readback, to_device
+from distopt.runtime.core.tensors import Readback
 
 Sample = Callable[[], bytes | None]
 """Gives None until the bytes have reached the host. It never waits."""
@@ -21,47 +22,56 @@ def as_integers(flat: Tensor) -> Tensor:
     return flat.view(_INTEGERS.get(flat.element_size(), torch.int64))
 
 
+def _spread(integers: Tensor, start: int, stop: int) -> Tensor:
+    count = min(_ELEMENTS, stop - start)
+    return integers[start:stop].as_strided((count,), (max(1, (stop - start - 1) // (_ELEMENTS - 1)),))
+
+
+def _positions(flat: Tensor, views: list[Tensor]) -> np.ndarray:
+    origin = flat.storage_offset()
+    found = (
+        view.storage_offset() - origin + view.stride(0) * index
+        for view in views
+        for index in range(len(view))
+    )
+    return np.fromiter(found, np.int64)
+
+
 class Sampler:
-    """It always takes the same elements of a parameter: the first, the last, and some between."""
+    """It always takes the same elements of a parameter, spread evenly over it."""
 
     def __init__(self, buckets: Sequence[FlatParams], device: torch.device) -> None:
-        buckets = [bucket for bucket in buckets if bucket.plan.size]
-        self._flats = [bucket.flat for bucket in buckets]
-        self._positions = [self._spread(bucket) for bucket in buckets]
-        self._arrays = None
-        if device.type == "cpu":
-            flats = [as_integers(flat).numpy() for flat in self._flats]
-            self._arrays = flats, list(map(Tensor.numpy, self._positions))
+        self._buckets = buckets = [bucket for bucket in buckets if bucket.plan.size]
+        flats = [as_integers(bucket.flat) for bucket in buckets]
+        pairs = zip(flats, buckets, strict=True)
+        views = [[_spread(flat, *slot[1:]) for slot in bucket.plan.slots] for flat, bucket in pairs]
+        self._views = list(chain.from_iterable(views))
         self._names = [name for bucket in buckets for name in bucket.names]
-        sizes = (_ELEMENTS * bucket.flat.element_size() for bucket in buckets for _ in bucket.names)
-        self._ends = list(accumulate(sizes))
-        self._buckets = buckets
+        self._ends = list(accumulate(view.nbytes for view in self._views))
+        self._sum_ends = list(accumulate(view.itemsize for view in self._views))
+        self._arrays = None
+        if device.type == "cpu":  # There, NumPy's calls cost a fraction of torch's.
+            self._arrays = list(map(Tensor.numpy, flats)), list(map(_positions, flats, views))
 
     def wholes(self) -> list[Tensor]:
         """Each parameter as integers, for `take`."""
         return [as_integers(b.flat[slot.start : slot.stop]) for b in self._buckets for slot in b.plan.slots]
 
-    @staticmethod
-    def _spread(bucket: FlatParams) -> Tensor:
-        _, starts, stops = np.array(bucket.plan.slots).T
-        positions = np.linspace(starts, np.maximum(starts, stops - 1), _ELEMENTS, axis=1).astype(np.int64)
-        return to_device(positions.clip(max=bucket.plan.size - 1).ravel(), torch.int64, bucket.flat.device)
-
     def take(self, summed: Sequence[Tensor] = ()) -> Sample:
         """The samples, and then a checksum of each of the flat tensors of integers in `summed`."""
-        if self._arrays is not None:  # On a CPU, NumPy's calls cost a fraction of torch's.
+        if self._arrays is not None:
             sums = (np.add.reduce(array, dtype=array.dtype) for array in map(Tensor.numpy, summed))
             data = b"".join([*map(np.ndarray.take, *self._arrays), *map(np.generic.tobytes, sums)])  # type: ignore[list-item,arg-type]
             return lambda: data
-        parts = list(map(torch.take, self._flats, self._positions))
-        parts += [integers.sum(0, keepdim=True, dtype=integers.dtype) for integers in summed]
-        copy = Readback(torch.cat([part.view(torch.uint8) for part in parts]) if parts else torch.empty(0))
+        parts = [*self._views, *(integers.sum(0, keepdim=True, dtype=integers.dtype) for integers in summed)]
+        runs = [torch.cat(list(run)).view(torch.uint8) for _, run in groupby(parts, attrgetter("dtype"))]
+        copy = Readback(runs[0] if len(runs) == 1 else torch.cat(runs or [torch.empty(0)]))
         return lambda: copy.to_bytes() if copy.arrived() else None
 
     def first_change(self, before: bytes, after: bytes, wholes: bool = False) -> str | None:
         """The first parameter whose samples differ, or its checksum if those of the `wholes` were taken."""
         (changed,) = np.nonzero(np.frombuffer(before, np.uint8) != np.frombuffer(after, np.uint8))
         if len(changed) and wholes and changed[0] >= self._ends[-1]:
-            return self._names[bisect_right(self._ends, (changed[0] - self._ends[-1]) * _ELEMENTS)]
+            return self._names[bisect_right(self._sum_ends, changed[0] - self._ends[-1])]
         index = bisect_right(self._ends, changed[0]) if len(changed) else len(self._names)
         return self._names[index] if index < len(self._names) else None

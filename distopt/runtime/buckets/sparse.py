@@ -152,7 +152,7 @@ class RowOptimizer(KernelBucketOptimizer):
                     f"{spec.name} has sparse gradients, and its {name} is no longer 0. "
                     "Keep it at 0 for that group."
                 )
-        self._count(used, args)
+        self._begin(used)
         width = spec.shape[1]
         rows, values = held_rows(grad, store)
         if not len(rows):

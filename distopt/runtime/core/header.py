@@ -71,7 +71,7 @@ class Call(NamedTuple):
     weight: float | None = None
     """The sample weight that `WEIGH` announces."""
     reached: Bits = 0
-    """The parameters that the running backward reaches, if the worker has no thread."""
+    """The parameters that the running backward reaches."""
     kept: Bits = 0
     """The kept gradients that this rank holds, in a call that is about to use them."""
 
@@ -100,7 +100,7 @@ class Header(NamedTuple):
     live: bytes
     """A bit for each shared bucket that may get a gradient."""
     reached: bytes
-    """A bit for each shared parameter of `Call.reached`. Empty if the worker is a thread."""
+    """A bit for each shared parameter of `Call.reached`."""
 
     def section(self) -> "Section":
         return Section(self, f"2B5?3dQ{len(self.live)}s{len(self.reached)}s")

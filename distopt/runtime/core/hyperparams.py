@@ -91,6 +91,10 @@ class Hyperparams:
         )
 
 
+def _divisor(factor: Tensor) -> Tensor:
+    return torch.reciprocal(factor, out=factor.new_empty(factor.shape, dtype=torch.float32))
+
+
 @dataclass(frozen=True)
 class UpdateArgs:
     """What every bucket needs for one update. The tensors are 0-dim, and on the device."""
@@ -101,7 +105,7 @@ class UpdateArgs:
     coefficient: Tensor | None = None
     """Multiplies the gradient."""
     skip: Tensor | None = None
-    """1.0 if nothing may change. Only on an accelerator; on a CPU such an update is never ordered."""
+    """1.0 if nothing may change."""
     step_options: Mapping[str, Any] = field(default_factory=dict)
     """The keyword arguments of `step()`, for unknown optimizers."""
     factors: Sequence[tuple[Bits, Tensor]] = ()
@@ -110,7 +114,16 @@ class UpdateArgs:
     """The stages' edits that no kernel can make in its pass. They come first."""
 
     @cached_property
-    def on_host(self) -> "UpdateArgs":
+    def applied(self) -> Tensor | float:
+        """What the update adds to a count."""
+        return 1.0 if self.skip is None else 1 - self.skip
+
+    def on(self, device: torch.device) -> "UpdateArgs":
+        """For a store there, which is the model's device or else the host."""
+        return self._on_host if device.type == "cpu" else self
+
+    @cached_property
+    def _on_host(self) -> "UpdateArgs":
         """This waits for the device."""
         coefficient, skip = (None if x is None else x.cpu() for x in (self.coefficient, self.skip))
         factors = [(params, factor.cpu()) for params, factor in self.factors]
@@ -118,7 +131,7 @@ class UpdateArgs:
 
     @cached_property
     def _folded(self) -> Scaling:
-        return Scaling(None if self.coefficient is None else self.coefficient.reciprocal().float(), self.skip)
+        return Scaling(None if self.coefficient is None else _divisor(self.coefficient), self.skip)
 
     def scaling(self, grad: Tensor) -> Scaling:
         """Folds the coefficient into the kernel's pass, or applies it to `grad` where fp32 is too coarse."""
@@ -131,7 +144,7 @@ class UpdateArgs:
         """The `used` slots, divided into those that have one factor."""
         if not self.factors:
             return [(used, self.scaling(grad))]
-        return [(slots, Scaling(factor.reciprocal().float(), self.skip)) for slots, factor in self.factors]
+        return [(slots, Scaling(_divisor(factor), self.skip)) for slots, factor in self.factors]
 
     def scale(self, grad: Tensor) -> None:
         if self.coefficient is not None:

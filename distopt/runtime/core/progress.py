@@ -30,6 +30,8 @@ class StepResult:
         self.count_before, self.loss_scale = progress.update_count, progress.chain.loss_scale()
         self.wait_s, self.stop_requested = 0.0, False
         given = {name: value for name, value in (figures or {}).items() if value is not None}
+        self.is_known = "skipped" not in given or given["skipped"].is_cpu
+        """The host need not wait to learn whether the update was applied."""
         self._figures, self._readback = list(given), Readback(*given.values())
 
     def figure(self, name: str) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distopt._compat.storage import part_of
+
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -17,7 +19,7 @@ def with_own_storage(dense: Tensor) -> Tensor:
     if not dense.numel():
         return dense.new_empty(dense.shape)
     start = int(dense.storage_offset()) * dense.element_size()
-    storage = dense.untyped_storage()[start : start + dense.nbytes]
+    storage = part_of(dense.untyped_storage(), start, dense.nbytes)
     return dense.new_empty(0).set_(storage, 0, dense.shape, dense.stride())
 
 
@@ -45,6 +47,11 @@ def fingerprint(tensor: Tensor) -> bytes:
     return hashlib.blake2b(data, digest_size=8).digest()
 
 
+def caches_memory(device: torch.device) -> bool:
+    """On a CPU, freed pages go back to the system, and fresh ones cost much time."""
+    return device.type != "cpu"
+
+
 class Scratch:
     """Buffers that all buckets use in turn. Each is allocated once, for the largest, so views stay valid.
 
@@ -52,7 +59,7 @@ class Scratch:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.fresh_is_cheap = device, caches_memory(device)
         self._sizes: dict[tuple[str, torch.dtype], int] = defaultdict(int)
         self._views: dict[tuple[str, torch.dtype], dict[tuple[int, int], Tensor]] = defaultdict(dict)
 

@@ -1,10 +1,11 @@
 """Runs communication and updates in order, beside the model's own work."""
 
+import contextlib
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,15 +19,42 @@ def has_thread(device: torch.device, backend: str) -> bool:
     return device.type == "cpu" or backend == "gloo"
 
 
+@contextlib.contextmanager
+def _on(stream: Any) -> Iterator[None]:
+    """Leaving a stream sets the earlier device again, which would make a context on another rank's GPU."""
+    with torch.accelerator.device_index(stream.device_index), stream:
+        yield
+
+
+@contextlib.contextmanager
+def on_default_stream(device: torch.device) -> Iterator[None]:
+    """In order with the current stream, for code that launches there whatever the current stream is."""
+    if not hasattr(module := torch.get_device_module(device), "default_stream"):
+        yield
+        return
+    own = module.default_stream(device)
+    # The events of `torch.cuda` and those of `torch.Stream` do not mix.
+    default = torch.Stream(own.stream_id, own.device_index, own.device_type)
+    current = torch.accelerator.current_stream(device)
+    default.wait_event(current.record_event())
+    with _on(default):
+        yield
+    current.wait_event(default.record_event())
+
+
 class Task:
     """A call that the worker will make. It is a future without a result, for which one lock is enough."""
 
-    __slots__ = ("_gate", "done", "on_device")
+    __slots__ = ("_gate", "awaited_by", "done", "on_device", "read")
 
     def __init__(self) -> None:
         self.done = False
         self.on_device: Any = None
         """The event that follows its work on the worker's stream."""
+        self.read: Any = None
+        """An earlier event, after which it reads none of the model's tensors."""
+        self.awaited_by = 0
+        """How many of the model's streams have waited for it."""
         self._gate = threading.Lock()
         self._gate.acquire()
 
@@ -38,12 +66,18 @@ class Task:
         if not self.done and self._gate.acquire(timeout=seconds):
             self._gate.release()
 
+    def is_over(self) -> bool:
+        """On the device too. This does not wait."""
+        return self.done and (self.on_device is None or self.on_device.query())
+
 
 class CommWorker:
     """A thread where the back end blocks the host, a stream where there is a device, or both.
 
     With a stream alone, tasks are issued by the caller, so that their order against the user's own
     collectives does not depend on timing. After a task fails, the rest are dropped and every wait raises.
+
+    The model may use several streams. A task follows all that the worker has seen, and all wait for it.
     """
 
     def __init__(
@@ -54,9 +88,11 @@ class CommWorker:
         self.stream: Any = None if device.type == "cpu" else torch.Stream(device, priority=-1)
         self.error: BaseException | None = None
         self._last: Task | None = None
-        self._held: dict[Task, tuple[Any, list[Any]]] = {}
-        """The tensors that each task reads, and the stream that they came from."""
-        self._queue: queue.SimpleQueue[tuple[Handover | None, Callable[[], None], Any, Task] | None]
+        self._running = Task()
+        self._held: dict[Task, list[Any]] = {}
+        """The tensors that each task reads."""
+        self._models_streams: list[Any] = []
+        self._queue: queue.SimpleQueue[tuple[Handover | None, Callable[[], None], list[Any], Task] | None]
         self._queue = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="distopt", daemon=True)
         self.waiting = Stopwatch(self._thread)
@@ -64,17 +100,14 @@ class CommWorker:
             self._thread.start()
 
     def submit(self, work: Callable[[], None], phases: Sequence[str] = (), reads: Sequence[Any] = ()) -> Task:
-        """Run `work` after the earlier tasks, and after what the caller's stream has been given so far.
+        """Run `work` after the earlier tasks, and after what the model's streams have been given so far.
 
         `reads` are the model's tensors that it reads. On a device, they stay alive until `let_go` or `join`.
         """
         self._last = task = Task()
-        ready = None
-        if self.stream is not None:
-            source = self._callers_stream()
-            ready = source.record_event()
-            if reads:
-                self._held[task] = (source, list(reads))
+        ready = [stream.record_event() for stream in self.note_stream()]
+        if reads and self.stream is not None:
+            self._held[task] = list(reads)
         if self.threaded:
             self._queue.put((Handover.of(phases), work, ready, task))
         else:
@@ -82,27 +115,46 @@ class CommWorker:
                 self._run(work, ready, task)
         return task
 
+    def note_stream(self) -> list[Any]:
+        """Take the caller's stream for one of the model's. Returns all of those."""
+        if self.stream is not None:
+            current = torch.accelerator.current_stream(self.device)
+            if current not in self._models_streams and current != self.stream:
+                self._models_streams.append(current)
+        return self._models_streams
+
+    def note_read(self) -> None:
+        """Inside a task: it has launched all that needs its `reads`."""
+        if self.stream is not None and self._running.read is None:
+            self._running.read = self.stream.record_event()
+
     def let_go(self, task: Task) -> None:
-        """Drop what a finished task reads. Its stream waits for the task, and may then reuse the memory.
+        """Drop what a finished task reads. The model waits until that is read, and may then reuse the memory.
 
         `record_stream` would not do. It keeps memory out of use for as long as the device lags behind the
         host, and has no effect on the outputs of a CUDA graph.
         """
         if task in self._held and task.on_device is not None:
-            self._held[task][0].wait_event(task.on_device)
+            for stream in self._models_streams[task.awaited_by :]:
+                stream.wait_event(task.read or task.on_device)
         self._held.pop(task, None)
 
     def is_this_thread(self) -> bool:
         return threading.get_ident() == self._thread.ident
 
-    def wait(self, task: Task | None) -> None:
+    def wait(self, task: Task | None, on_host: bool = False) -> None:
+        """On a device it is the model's streams that wait, unless the host is to do so too."""
         # Each wait inside a task has a timeout, so this one ends too.
         if task is not None and not self.is_this_thread():
             if not task.done:
                 with self.waiting():
                     task.wait()
             if task.on_device is not None:
-                self._callers_stream().wait_event(task.on_device)
+                for stream in self.note_stream()[task.awaited_by :]:
+                    stream.wait_event(task.on_device)
+                task.awaited_by = len(self._models_streams)
+                if on_host and self.error is None:
+                    task.on_device.synchronize()
         if self.error is not None:
             raise self.error
 
@@ -133,9 +185,6 @@ class CommWorker:
             self._thread.join()
         self._let_all_go()
 
-    def _callers_stream(self) -> Any:
-        return torch.accelerator.current_stream(self.device)
-
     @torch.no_grad()
     def _serve(self) -> None:
         while (item := self._queue.get()) is not None:
@@ -146,15 +195,17 @@ class CommWorker:
                     self._run(*item[1:])
             del item  # It holds gradients.
 
-    def _run(self, work: Callable[[], None], ready: Any, task: Task) -> None:
+    def _run(self, work: Callable[[], None], ready: list[Any], task: Task) -> None:
         try:
             if self.error is not None:
                 return
             if self.stream is None:
                 work()
                 return
-            with self.stream:
-                self.stream.wait_event(ready)
+            self._running = task
+            with _on(self.stream):
+                for event in ready:
+                    self.stream.wait_event(event)
                 try:
                     work()
                 finally:

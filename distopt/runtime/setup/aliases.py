@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from distopt._compat import storage
 from distopt._compat.dtensor import local_tensor
+from distopt.runtime.core import graphs
 from distopt.runtime.core.params import ParamAdapter
 
 
@@ -28,7 +29,9 @@ def _put_back(adapters: Sequence[ParamAdapter], always: bool) -> Iterator[None]:
 def aliases_kept(
     adapters: Sequence[ParamAdapter], model: nn.Module
 ) -> contextlib.AbstractContextManager[None]:
-    """One of which the user holds another tensor is in its old memory again afterwards, and so is away."""
+    """One whose memory the user or a CUDA graph can see is in that memory afterwards, and so is away."""
+    for graph in graphs.alive(adapters[0].tensor.device) if adapters else ():
+        graphs.hold(graph, (adapter.local() for adapter in adapters))
     plain = (
         p
         for p in map(local_tensor, model.parameters())

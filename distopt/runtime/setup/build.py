@@ -59,8 +59,7 @@ def build_program(
             optimizer = _known(layout)(store, specs, context, kernel, shared[layout].others if fused else [])
         made[layout] = bucket = cls(flat_params, optimizer, fused)
         new.append(bucket)
-    if not context.worker.threaded:
-        _rehearse(context, [made[layout] for layout in layouts])
+    _rehearse(context, [made[layout] for layout in layouts])
     for clone in clones:
         owner = inventory.optimizers.index(clone.original)
         clone.groups = [group for group, other in enumerate(inventory.owners) if other == owner]
@@ -96,7 +95,15 @@ def _rehearse(context: RankContext, buckets: Sequence[Bucket]) -> None:
     NCCL connects an algorithm at its first use, and holds up the host until the other ranks get there.
     """
     kinds = {
-        (plan.cuts, plan.dtype, plan.wire_dtype, plan.scatter, plan.sharded, plan.spread): bucket
+        (
+            plan.cuts,
+            plan.portions,
+            plan.dtype,
+            plan.wire_dtype,
+            plan.scatter,
+            plan.sharded,
+            plan.spread,
+        ): bucket
         for bucket in buckets
         if not ((plan := bucket.plan).local or plan.sparse)
     }

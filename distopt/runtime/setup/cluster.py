@@ -42,7 +42,7 @@ def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
     if launched and not dist.is_initialized():
         if device.type != "cpu":
             torch.accelerator.set_device_index(device)
-        start_default_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
+        start_default_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"), device)
         end_default_group_at_exit(device)
     if not (dist.is_available() and dist.is_initialized()):
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -64,6 +64,14 @@ def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
     return Team(ranks, dist.get_rank(group), dist.get_world_size(), backend, options, timeout_s)
 
 
+ON_HOST = "host"
+
+
+def usable_kernels(device: torch.device) -> dict[str, list[str]]:
+    by_dtype = {dtype: kernels.available(device, getattr(torch, dtype)) for dtype in ITEM_BYTES}
+    return by_dtype | {ON_HOST: kernels.available(torch.device("cpu"), torch.float32)}
+
+
 @dataclass(frozen=True)
 class Machine:
     """What one rank tells the others about where it runs."""
@@ -74,6 +82,7 @@ class Machine:
     arithmetic: tuple[Any, ...]
     """What the rounding of an update may depend on."""
     kernels: dict[str, list[str]]
+    """The usable ones by dtype, and under `ON_HOST` those for an update on the host."""
     neighbourhood: str | None
     """With the host, tells with whom it can share memory. None on an accelerator."""
 
@@ -84,7 +93,7 @@ class Machine:
             processor = (platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
         else:
             processor = getattr(torch.get_device_module(device), "get_device_name", str)(device)
-        usable = {dtype: kernels.available(device, getattr(torch, dtype)) for dtype in ITEM_BYTES}
+        usable = usable_kernels(device)
         local_rank, node = os.environ.get("LOCAL_RANK"), os.environ.get("GROUP_RANK")
         arithmetic = (str(torch.__version__), processor)
         neighbourhood = segments.neighbourhood() if device.type == "cpu" else None

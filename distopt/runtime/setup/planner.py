@@ -19,9 +19,10 @@ from distopt.meta.stage import Hardware, Workload
 from distopt.plan import ParamSpec, Plan, Residence, Setting, Split, Timing
 from distopt.plan.layout import residence, storage
 from distopt.runtime.buckets.optimizer_clone import Habits
+from distopt.runtime.core import graphs
 from distopt.runtime.core.worker import has_thread
 from distopt.runtime.setup import unknown_optimizers
-from distopt.runtime.setup.cluster import Machine
+from distopt.runtime.setup.cluster import ON_HOST, Machine
 from distopt.runtime.setup.inventory import Inventory, own_kernel
 from distopt.runtime.setup.layout import Layout
 from distopt.runtime.setup.probe import Probe
@@ -118,8 +119,8 @@ class Planner:
             )
             raise job.refusal("kernel", message, [self.rank])
         name = own if name == "auto" else name
-        if name == "auto":  # The native kernel has the same bits on every host.
-            name = "native" if self._on_host(spec) else self._common_kernels[dtype][0]
+        if name == "auto":
+            name = self._common_kernels[ON_HOST if self._on_host(spec) else dtype][0]
         try:
             device = torch.device("cpu") if self._on_host(spec) else self.device
             return kernels.select(name, device, getattr(torch, dtype), self._storage(spec))
@@ -143,11 +144,11 @@ class Planner:
         notes = [*inventory.notes, *self.notes]
         on_kernels = (spec for spec in workload.optimized if spec.states is not None and not spec.row_wise)
         known = {(s.optimizer or 0, s.dtype, self._on_host(s), str(self._storage(s))): s for s in on_kernels}
-        if known:
-            choices = (
-                f"{self.kernel(inventory.optimizers[key[0]], spec).name} for {spec.dtype}"
-                for key, spec in sorted(known.items())
-            )
+        chosen = [
+            (self.kernel(inventory.optimizers[key[0]], spec), spec) for key, spec in sorted(known.items())
+        ]
+        if chosen:
+            choices = (f"{kernel.name} for {spec.dtype}" for kernel, spec in chosen)
             notes.append(f"Kernel: {', '.join(dict.fromkeys(choices))}.")
         elif job.settings[self.rank].kernel != "auto":
             raise job.refusal(
@@ -160,6 +161,11 @@ class Planner:
             notes.append(
                 "This torch does not let distopt see each read of a weight, so step() waits for the update."
             )
+        if not inventory.dry and graphs.alive(self.device):
+            notes.append(
+                "A CUDA graph that was captured earlier may read the weights, so they stay where they are. "
+                "distopt updates a second copy inside step(). Call wrap() before the capture to avoid that."
+            )
 
         size = job.settings[0].bucket_mb
         size = _AUTO_BUCKET_MB.get(self.device.type, _ACCELERATOR_BUCKET_MB) if size == "auto" else size
@@ -169,7 +175,7 @@ class Planner:
         def all_notes(plan: Plan) -> list[str]:
             return [*(note for stage in chain.stages for note in stage.notes(plan, workload)), *notes]
 
-        setting = Setting(size * 2**20, self.transport, self.backend)
+        setting = Setting(size * 2**20, self.transport, self.backend, all(one.widens for one, _ in chosen))
         for index, habits in self.habits.items():
             notes.append(unknown_optimizers.note(inventory.optimizers[index], habits, chain.policy))
         return Plan(specs, chain.policy, setting, ranks, heading, all_notes)

@@ -43,7 +43,7 @@ class _Shown:
     """All entries as the user gets them, and what tells whether they still lead to the flat buffers."""
 
     def __init__(self, state: OptimizerState) -> None:
-        self.revision = state.revision()
+        self.revision, self.seen = state.revision(), False
         self.entries: Entries = state.empty_entries()
         self._views: dict[str, Tensor] = {}
         self._tensors: list[Tensor] = []
@@ -93,6 +93,7 @@ class LiveView:
         self._shown: _Shown | None = None
         self._when_fixed: int | None = None
         self.whole: Entries | None = None
+        self._unseen = False
 
     def hold(self, whole: Entries | None) -> None:
         self.whole = whole
@@ -102,6 +103,9 @@ class LiveView:
         if self._shown is None or self._shown.revision != state.revision():
             self.require_intact()
             self._shown, self._when_fixed = _Shown(state), None
+        if not self._unseen and not self._shown.seen:
+            self._shown.seen = True
+            state.expect_edited_counts()
         if fixed and self._when_fixed is None:
             self._when_fixed = self._shown.versions()
         return self._shown.entries
@@ -112,10 +116,11 @@ class LiveView:
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
         """Around torch's own look at the state, for which later steps need not pay."""
-        shown = self._shown
+        shown, self._unseen = self._shown, True
         try:
             yield
         finally:
+            self._unseen = False
             if shown is None:
                 self._shown = self._when_fixed = None
 

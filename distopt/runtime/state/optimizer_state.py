@@ -39,6 +39,10 @@ class OptimizerState:
         """An entry for every parameter of the optimizer, with this rank's live tensors."""
         return self.empty_entries() | {state.param: state.entry() for state in self.params()}
 
+    def expect_edited_counts(self) -> None:
+        for bucket in self._program.optimized:
+            bucket.optimizer.expect_edited_counts()
+
     def revision(self) -> Any:
         """Changes whenever `entries` would give other tensors. An unknown optimizer may at every step."""
         revisions = [(id(bucket), bucket.store.revision) for bucket in self._program.optimized]

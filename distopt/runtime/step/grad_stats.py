@@ -112,7 +112,7 @@ class GradStats:
 
     def coefficient(self, norm: Tensor, max_norm: float, epsilon: Operand = _EPSILON) -> Tensor:
         """The factor of a clip, as in `torch.nn.utils.clip_grad_norm_`. It counts for the report."""
-        findings, own = self._window.findings, (max_norm / (norm + epsilon)).clamp(max=1.0)
+        findings, own = self._window.findings, torch.div(max_norm, norm + epsilon).clamp(max=1.0)
         findings.coefficient = own if findings.coefficient is None else findings.coefficient * own
         return own
 
@@ -136,12 +136,9 @@ class GradStats:
 
     # The result.
 
-    def arguments(self, hyper: Hyperparams, options: Mapping[str, Any]) -> UpdateArgs | None:
-        """None if the host knows, without waiting, that the update is to be skipped."""
+    def arguments(self, hyper: Hyperparams, options: Mapping[str, Any]) -> UpdateArgs:
         step, skip = self._window.progress.step, self._figures.get("skipped")
-        if skip is not None and skip.is_cpu and skip:
-            return None
-        skip = None if skip is None or skip.is_cpu else skip.float()
+        skip = None if skip is None else skip.float()
         if self._clamps():
             self._window.apply_edits()
             return UpdateArgs(hyper, step, None, skip, options, edits=self._edits)

@@ -7,7 +7,7 @@ weights are pending. Unlike hooks, they change neither what a module computes no
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,54 +20,79 @@ from distopt._compat.autograd import (
     own_call,
     was_compiled,
 )
+from distopt._compat.dtensor import local_tensor
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.step.waits import await_all, await_params
+from distopt.runtime.step.waits import await_params, cover, expose, settle_all, settle_params
 
 
 class _WaitingTable(dict[str, Any]):
     """Stands in for a module's table of parameters."""
 
+    module: nn.Module
+
     def __getitem__(self, name: str) -> Any:
-        await_params(param := super().__getitem__(name))
+        # In inference, torch's attention takes other kernels for plain weights. No timing may decide that.
+        wait = await_params if self.module.training or torch.is_grad_enabled() else settle_params
+        wait(param := super().__getitem__(name))
         return param
 
     def __reduce__(self) -> Any:
         return dict, (list(self.items()),)
 
 
-def _gate(params: list[Tensor], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        await_params(*params)
-    return call(*args, **kwargs)
-
-
-class _Gate(partial[Any]):
+class _Call(partial[Any]):
     def __reduce__(self) -> Any:
         return type(None), ()  # For a module whose own `__getstate__` does not leave it out.
 
 
-class Gated(NamedTuple):
-    module: nn.Module
-    params: list[Tensor]
-    """Its own or, if it is compiled, also those of its parts."""
+class Gate:
+    """`params` are the module's own or, if it is compiled, also those of its parts."""
+
+    def __init__(self, module: nn.Module, params: list[Tensor]) -> None:
+        self._module, self._params = module, list({id(one): one for one in params}.values())
+        self.parts: list[Gate] | None = None
+        """If it is compiled: the gates inside, which the compiler may not see."""
+        self._table: dict[str, Any] | None = None
+        self._calls: tuple[object, object] | None = None
+        """The gate's own, and the one that was there before."""
 
     def close(self) -> Callable[[], None]:
-        """Returns what opens the gate again."""
-        own = vars(self.module)
-        if type(own[PARAMETERS]) is _WaitingTable:  # It is another optimizer's gate.
-            await_params(*self.params)
-        table, call = own[PARAMETERS], own.get(CALL_IN_PLACE)
-        own[PARAMETERS] = _WaitingTable(table)
-        own[CALL_IN_PLACE] = gate = _Gate(_gate, self.params, call or own_call(self.module))
-        return partial(_open, own, table, gate, call)
+        """Returns what opens it again."""
+        own = vars(self._module)
+        if type(own.get(CALL_IN_PLACE)) is _Call:  # It is another optimizer's gate.
+            settle_params(*self._params)
+        self._table, before = own[PARAMETERS], own.get(CALL_IN_PLACE)
+        own[PARAMETERS] = _WaitingTable(own[PARAMETERS])
+        own[PARAMETERS].module = self._module
+        own[CALL_IN_PLACE] = _Call(self._enter, before or own_call(self._module))
+        self._calls = own[CALL_IN_PLACE], before
+        return self.open
 
+    def _enter(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        exposed = expose(self._params)
+        if self.parts is not None:
+            self._open_table()
+            for part in self.parts:
+                part.open()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            cover(exposed)
 
-def _open(own: dict[str, Any], table: dict[str, Any], gate: object, call: object) -> None:
-    table.clear()
-    table.update(own[PARAMETERS])  # The user may have added or replaced a parameter meanwhile.
-    own[PARAMETERS] = table
-    if own.get(CALL_IN_PLACE) is gate:  # Or the user has compiled it.
-        own[CALL_IN_PLACE] = call
+    def _open_table(self) -> None:
+        own, table, self._table = vars(self._module), self._table, None
+        if table is not None:
+            table.clear()
+            table.update(own[PARAMETERS])  # The user may have added or replaced a parameter meanwhile.
+            own[PARAMETERS] = table
+
+    def open(self) -> None:
+        self._open_table()
+        own, calls, self._calls = vars(self._module), self._calls, None
+        if calls is not None and own.get(CALL_IN_PLACE) is calls[0]:  # Or the user has compiled it.
+            own[CALL_IN_PLACE] = calls[1]
 
 
 class ModuleGates:
@@ -76,31 +101,35 @@ class ModuleGates:
     def __init__(self, model: nn.Module, params: Sequence[Tensor]) -> None:
         self._model, self._params = model, params
         self._made_for: object = None
-        self._gated: list[list[Gated]] | None = None
+        self._gated: list[list[Gate]] | None = None
 
-    def by_task(self, tasks: list[tuple[FlatParams, ...]]) -> list[list[Gated]] | None:
+    def by_task(self, tasks: list[tuple[FlatParams, ...]]) -> list[list[Gate]] | None:
         """For each task, the modules that it is the last to finish.
 
         None if compiled code outside of the model's compiled modules reads a parameter. A module that reuses
         another's graph is never traced, so the traced ones have to speak for all.
         """
-        before_compiling(await_all)  # Or the compiler would trace the gates, and give up on the model.
+        before_compiling(settle_all)  # Or the compiler would trace the gates, and give up on the model.
         traced = list(filter(was_compiled, self._params))
         if self._made_for != (tasks, len(traced)):
             self._made_for, self._gated = (tasks, len(traced)), self._assign(tasks, traced)
         return self._gated
 
-    def _assign(self, tasks: list[tuple[FlatParams, ...]], traced: list[Tensor]) -> list[list[Gated]] | None:
+    def _assign(self, tasks: list[tuple[FlatParams, ...]], traced: list[Tensor]) -> list[list[Gate]] | None:
         task_of = {
             id(param): i for i, task in enumerate(tasks) for bucket in task for param in bucket.objects
         }
-        gated: list[list[Gated]] = [[] for _ in tasks]
+        gated: list[list[Gate]] = [[] for _ in tasks]
         inside: set[int] = set()
+        gates: dict[nn.Module, Gate] = {}
         for module in self._model.modules():
             params: list[Tensor] = list(module.parameters(recurse=is_compiled(module)))
             if is_compiled(module):
                 inside.update(map(id, params))
             last = max((task_of.get(id(param), -1) for param in params), default=-1)
             if last >= 0 and isinstance(vars(module).get(PARAMETERS), dict):  # A scripted module's is not.
-                gated[last].append(Gated(module, params))
+                gates[module] = Gate(module, [*params, *map(local_tensor, params)])
+                gated[last].append(gates[module])
+        for module in filter(is_compiled, gates):
+            gates[module].parts = [gates[part] for part in module.modules() if part in gates][1:]
         return gated if inside.issuperset(map(id, traced)) else None

@@ -1,14 +1,18 @@
 """The steps that every bucket takes, under every timing and on every device:
 
-    pack -> reduce -> observe -> [the verdict] -> edit -> update -> follow -> gather
+    pack -> reduce -> observe -> [the verdict] -> edit -> count -> update -> follow -> gather
 
 `BucketTasks` runs the first ones beside backward. The rest run where the rank's `Timing` says: there too, or
 in `Updates`. Those two only put the steps in order, and all work on a bucket is here.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
+
+from distopt._compat.tensors import add_to_each
 from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
 from distopt.runtime.buckets.norms import SquaredNorms
 from distopt.runtime.buckets.optimizer import Updated
@@ -49,6 +53,11 @@ class Passage:
         if self._args.edits:
             make(self._args.edits, self.bucket.reducer.editable(self.bucket.all_slots))
 
+    def count(self) -> Tensor | None:
+        if self._grad is None or not self._used:
+            return None
+        return self.bucket.optimizer.count(self._used, self._args.on(self.bucket.store.device))
+
     def updating(self) -> Iterator[None]:
         """The `Steps` that update, and let the stages follow."""
         # A kernel that also sums takes turns between two phases, and marks those itself.
@@ -67,7 +76,7 @@ class Passage:
             if not updated.reseeded:
                 store.reseed_masters()
             for follow in followers:
-                follow(store, self._args.on_host if store.weights.is_cpu else self._args)
+                follow(store, self._args.on(store.device))
 
     def expect(self) -> None:
         """Optional, before the update: let the others' new weights arrive ahead of `gather`."""
@@ -75,3 +84,13 @@ class Passage:
 
     def gather(self) -> Pending | None:
         return self.bucket.gather(self._grad, self._used, self._args)
+
+
+def count(passages: Sequence[Passage], args: UpdateArgs) -> None:
+    """Count the update in these buckets, with one launch for all."""
+    by_device = defaultdict(list)
+    for passage in passages:
+        if (steps := passage.count()) is not None:
+            by_device[steps.device].append(steps)
+    for device, counts in by_device.items():
+        add_to_each(counts, args.on(device).applied)

@@ -138,7 +138,7 @@ class Stepper:
         for stage in self._context.chain.stages:
             stage.before_update(stats)
 
-    def foresee(self, hyper: Hyperparams) -> UpdateArgs | None:
+    def foresee(self, hyper: Hyperparams) -> UpdateArgs:
         """The verdict before there is a gradient, for a rank that updates during backward."""
         self._ask_stages(stats := GradStats(self.norms, None))
         self._foreseen = stats
@@ -157,8 +157,8 @@ class Stepper:
             if not self._progress.keeps_local:
                 self.buffers.sync()
             if stats is not None:
-                if not complete and (args := stats.arguments(hyper, copy_group(options))) is not None:
-                    Updates(window, weight, args).run(self.pending)
+                if not complete:
+                    Updates(window, weight, stats.arguments(hyper, copy_group(options))).run(self.pending)
                 figures = stats.figures()
         if not weight and not window.gradients.ran and window.gradients.leftovers_were_edited():
             warnings.warn(
@@ -172,8 +172,7 @@ class Stepper:
             StepResult(self._progress, weight, figures, program.norm_names, flushed, used_rows)
         )
         window.restart()
-        # It would lie beside FSDP's next gradient. But on a CPU, fresh pages cost too much time.
-        if context.device.type != "cpu":
+        if context.scratch.fresh_is_cheap:  # It would lie beside FSDP's next gradient.
             for bucket in program.averaged:
                 bucket.release_gradient()
         if context.timing is not Timing.FORWARD or program.memory.owes():

@@ -9,7 +9,7 @@ from distopt.runtime.core.hyperparams import UpdateArgs
 from distopt.runtime.core.profiling import phase
 from distopt.runtime.grads.window import AccumulationWindow
 from distopt.runtime.step.pending_params import PendingParams
-from distopt.runtime.step.pipeline import Passage
+from distopt.runtime.step.pipeline import Passage, count
 from distopt.transport import Pending, complete
 
 # Over a link, forward has to wait for its first bucket. That is time for this many updates.
@@ -44,6 +44,8 @@ class Updates:
             if not updated:
                 passage.edit()
             self._steps.append(iter(()) if updated else passage.updating())
+        if not updated:
+            count(self._passages, args)
 
     def run(self, pending: PendingParams) -> None:
         if self._context.timing is Timing.FORWARD:

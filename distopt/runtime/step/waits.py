@@ -1,28 +1,76 @@
-"""Which parameters are pending in this process, and how to wait for each."""
+"""Which parameters are pending in this process, and the ways to wait for them.
+
+A host can only know that a device has finished by waiting for it. So where it can, distopt lets the reader's
+stream wait, and keeps the guard for a reader on another stream. On a CPU every wait lifts the guard.
+"""
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-WAITS: dict[int, Callable[[], None]] = {}
-"""By their ids. It holds neither a parameter nor an optimizer alive."""
+
+class Guard(Protocol):
+    def wait(self) -> None:
+        """Let the current stream wait."""
+
+    def settle(self) -> None:
+        """Let the host wait, and lift the guard."""
+
+    def release(self) -> None:
+        """Let all of the model's streams wait, and lift the guard."""
+
+    def expose(self, param: Tensor) -> Callable[[], None] | None:
+        """After `wait`: make one parameter a plain one, until the result is called."""
+
+
+GUARDS: dict[int, Guard] = {}
+"""By the ids of their parameters."""
+
+
+def _guards(tensors: Iterable[Tensor]) -> Iterator[tuple[Guard, Tensor]]:
+    """Each is looked up in its turn, since a wait may lift the later ones."""
+    return ((GUARDS[id(tensor)], tensor) for tensor in tensors if id(tensor) in GUARDS)
 
 
 @torch.compiler.disable
 def await_params(*tensors: Tensor) -> None:
-    for tensor in tensors:
-        if id(tensor) in WAITS:
-            WAITS[id(tensor)]()
+    for guard, _ in _guards(tensors):
+        guard.wait()
 
 
-def await_all(*_: object) -> None:
-    for wait in set(WAITS.values()):
-        with contextlib.suppress(Exception):  # The next call of the optimizer raises it.
-            wait()
+@torch.compiler.disable
+def settle_params(*tensors: Tensor) -> None:
+    for guard, _ in _guards(tensors):
+        guard.settle()
 
+
+@torch.compiler.disable
+def expose(tensors: list[Tensor]) -> list[Callable[[], None]]:
+    """For a reader on the current stream. Afterwards, give the result to `cover`."""
+    await_params(*tensors)
+    return [undo for guard, tensor in _guards(tensors) if (undo := guard.expose(tensor))]
+
+
+@torch.compiler.disable
+def cover(exposed: list[Callable[[], None]]) -> None:
+    for undo in exposed:
+        undo()
+
+
+def _for_all(way: str) -> Callable[..., None]:
+    def call(*_: object) -> None:
+        for guard in set(GUARDS.values()):
+            with contextlib.suppress(Exception):  # The next call of the optimizer raises it.
+                getattr(guard, way)()
+
+    return call
+
+
+await_all, settle_all, release_all = map(_for_all, ("wait", "settle", "release"))
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=await_all)  # The child has no worker, and would wait for ever.
+    os.register_at_fork(before=settle_all)  # The child has no worker, and would wait for ever.

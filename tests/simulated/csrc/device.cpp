@@ -10,9 +10,16 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <bit>
+
 #include "operators.h"
 
 namespace sim {
+
+// Stands for another rank's GPU, which is the current one in a script that never sets its own.
+constexpr c10::DeviceIndex kElsewhere = 1;
+c10::DeviceIndex first_device = 0;
+thread_local c10::DeviceIndex current_device = first_device;
 
 // An event is a `Clock` on the heap, or null before it is recorded.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
@@ -20,10 +27,18 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   c10::DeviceType type() const override { return kDevice.type(); }
   c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-  c10::Device getDevice() const override { return kDevice; }
-  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
-  void setDevice(c10::Device) const override {}
-  void uncheckedSetDevice(c10::Device) const noexcept override {}
+  c10::Device getDevice() const override { return {type(), current_device}; }
+  c10::Device exchangeDevice(c10::Device next) const override {
+    c10::Device before = getDevice();
+    setDevice(next);
+    return before;
+  }
+  // As since CUDA 12, this makes a context on the device, and the unchecked call does not.
+  void setDevice(c10::Device next) const override {
+    if (next.index() == kElsewhere) memory.report("A context was made on a device that the model is not on.");
+    uncheckedSetDevice(next);
+  }
+  void uncheckedSetDevice(c10::Device next) const noexcept override { current_device = std::max<int>(next.index(), 0); }
 
   c10::Stream getStream(c10::Device) const override { return stream(current_stream); }
   c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
@@ -36,12 +51,16 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
     delete static_cast<Clock*>(*event);
     *event = new Clock(record_event(on.id()));
+    static_cast<Clock*>(*event)->captured = capturing;
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
   void block(void* event, const c10::Stream& on) const override {
-    if (event) wait_on_stream(on.id(), *static_cast<Clock*>(event));
+    if (!event) return;
+    TORCH_CHECK(!capturing || static_cast<Clock*>(event)->captured, "A graph may not wait for work outside it.");
+    wait_on_stream(on.id(), *static_cast<Clock*>(event));
   }
   bool queryEvent(void* event) const override {
+    TORCH_CHECK(!capturing, "An event may not be queried while a graph is captured.");
     std::lock_guard lock(state_mutex);
     return !event || host_clock.includes(*static_cast<Clock*>(event));
   }
@@ -59,9 +78,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 };
 
-// Ordinary memory that counts as pinned, which DDP insists on.
+// Ordinary memory that counts as pinned, which DDP insists on. As in torch, sizes go up to a power of two.
 struct PinnedAllocator final : c10::Allocator {
-  static inline std::set<const void*>& blocks = *new std::set<const void*>;
+  static inline std::map<const void*, size_t>& blocks = *new std::map<const void*, size_t>;
 
   static void release(void* data) {
     std::lock_guard lock(state_mutex);
@@ -71,7 +90,7 @@ struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     std::lock_guard lock(state_mutex);
     void* data = std::malloc(bytes);
-    blocks.insert(data);
+    blocks[data] = bytes ? std::bit_ceil(bytes) : 0;
     return {data, data, &release, c10::Device(c10::kCPU)};
   }
   void copy_data(void* target, const void* source, size_t bytes) const override { std::memcpy(target, source, bytes); }
@@ -86,6 +105,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return PinnedAllocator::blocks.contains(data);
   }
   at::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  at::Generator getNewGenerator(c10::DeviceIndex) const override {
+    at::Generator made = at::make_generator<Generator>();
+    if (!default_generator.defined()) default_generator = made;
+    return made;
+  }
   // FSDP frees a storage and allocates it again, so no values have to be kept.
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     TORCH_CHECK(!bytes || !storage.nbytes(), "The simulated device can only grow a storage that is empty.");
@@ -131,7 +155,7 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 
 // ATen lists the devices on which `.data` can be assigned a tensor with other dispatch keys. CUDA is one.
 bool can_assign_data(const Tensor& self, const Tensor& from) {
-  return self.device() == from.device() && self.layout() == from.layout();
+  return self.layout() == from.layout();
 }
 
 // torch 2.9 has no fallback for this key.
@@ -140,6 +164,10 @@ TORCH_LIBRARY_IMPL(_, AutogradPrivateUse1, library) {
     library.fallback(torch::CppFunction::makeFallthrough());
   }
 }
+
+// The copy heeds these bits itself. ATen would resolve them with another copy, for ever.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", make);
@@ -166,6 +194,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
                            "_fused_sgd_", "_fused_sgd_.tensor_lr", "_fused_adagrad_"}) {
     library.impl(name, any_operator());
   }
+  // ATen would ask for a device's own.
+  library.impl("convolution", any_operator());
+  library.impl("convolution_backward", any_operator());
 }
 
 }  // namespace sim
@@ -175,11 +206,28 @@ extern "C" {
 int64_t sim_host_waits() { return sim::host_waits; }
 int64_t sim_event_waits() { return sim::event_waits; }
 int64_t sim_reserved_bytes() { return sim::memory.reserved_bytes; }
+int64_t sim_allocated_bytes() { return sim::memory.allocated_bytes; }
 void sim_empty_cache() { sim::memory.empty_cache(); }
+bool sim_starts_a_block(char* data) { return sim::memory.starts_a_block(data); }
+void sim_report(const char* problem) { sim::memory.report(problem); }
 
-void sim_report(const char* problem) {
+int64_t sim_pinned_bytes() {
   std::lock_guard lock(sim::state_mutex);
-  sim::memory.problems.insert(problem);
+  int64_t total = 0;
+  for (auto [data, bytes] : sim::PinnedAllocator::blocks) total += bytes;
+  return total;
+}
+
+// For this thread, and for those that start later.
+void sim_be_elsewhere(bool elsewhere) { sim::current_device = sim::first_device = elsewhere ? sim::kElsewhere : 0; }
+
+sim::Graph* sim_begin_capture() { return sim::capturing = new sim::Graph; }
+void sim_end_capture() { sim::capturing = nullptr; }
+bool sim_is_capturing() { return sim::capturing; }
+
+void sim_replay(sim::Graph* graph) {
+  for (auto& access : graph->accesses) access();
+  for (sim::Kernel& kernel : graph->kernels) sim::launch(kernel);
 }
 
 // Those since the last call, a line for each.

@@ -34,13 +34,15 @@ struct Block {
 
 class Memory {
  public:
-  int64_t reserved_bytes = 0;
+  int64_t reserved_bytes = 0, allocated_bytes = 0;
   std::set<std::string> problems;
 
   char* allocate(size_t bytes) {
     std::lock_guard lock(state_mutex);
     size_t size = (bytes + kUnit - 1) / kUnit * kUnit;
-    auto [first, last] = free_.equal_range({current_stream, size});
+    allocated_bytes += size;
+    int pool = capturing ? kGraphs : current_stream;
+    auto [first, last] = free_.equal_range({pool, size});
     for (auto candidate = first; candidate != last; ++candidate) {
       if (char* data = candidate->second; host_clock.includes(blocks_.at(data).reusable_after)) {
         free_.erase(candidate);
@@ -49,7 +51,7 @@ class Memory {
     }
     char* data = static_cast<char*>(std::aligned_alloc(kUnit, size));
     std::memset(data, 0xFF, size);  // NaN, in every floating-point type.
-    blocks_[data] = {.size = size, .stream = current_stream};
+    blocks_[data] = {.size = size, .stream = pool};
     reserved_bytes += size;
     return data;
   }
@@ -57,6 +59,8 @@ class Memory {
   void release(char* data) {
     std::lock_guard lock(state_mutex);
     Block& block = blocks_.at(data);
+    allocated_bytes -= block.size;
+    if (block.stream == kGraphs) return;
     for (int stream : std::exchange(block.other_streams, {})) {
       block.reusable_after.ticks[stream] = stream_clocks[stream].ticks[stream];
     }
@@ -66,6 +70,16 @@ class Memory {
   void record_stream(char* data, int stream) {
     std::lock_guard lock(state_mutex);
     if (Block& block = blocks_.at(data); stream != block.stream) block.other_streams.insert(stream);
+  }
+
+  void report(const std::string& problem) {
+    std::lock_guard lock(state_mutex);
+    problems.insert(problem);
+  }
+
+  bool starts_a_block(char* data) {
+    std::lock_guard lock(state_mutex);
+    return blocks_.contains(data);
   }
 
   // The device must be idle.
@@ -81,6 +95,7 @@ class Memory {
   // Notes that a kernel on the current stream uses these bytes, and reports it if that is a race.
   void access(char* begin, size_t bytes, bool writes, const std::string& kernel) {
     if (!bytes) return;
+    if (capturing) return capturing->accesses.push_back([=, this] { access(begin, bytes, writes, kernel); });
     std::lock_guard lock(state_mutex);
     Clock& now = stream_clocks[current_stream];
     now.include(host_clock);
@@ -102,6 +117,7 @@ class Memory {
 
  private:
   static constexpr size_t kUnit = 512;
+  static constexpr int kGraphs = -1;  // In place of a stream. What a capture allocates is never used again.
   std::map<char*, Block> blocks_;
   std::multimap<std::pair<int, size_t>, char*> free_;  // By stream and size.
 };

@@ -7,14 +7,13 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "generator.h"
 #include "memory.h"
 
 namespace sim {
 
 using at::Tensor;
 using torch::jit::Stack;
-
-inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
 
 struct Allocator final : c10::Allocator {
   static void release(void* data) { memory.release(static_cast<char*>(data)); }
@@ -118,13 +117,18 @@ inline const std::set<std::string> kReadBack = {
 // The results of an operator, with memory for their values. `fresh` gets those that are not arguments.
 inline Stack make_results(const c10::OperatorHandle& op, const Stack& arguments, std::vector<Tensor>& fresh) {
   const c10::FunctionSchema& schema = op.schema();
+  if (schema.returns().empty()) return {};
   // A trial gives the shapes. The real arguments may not have their values yet.
   bool reads_back = kReadBack.contains(schema.name());
   if (reads_back) wait_on_host(record_event(current_stream));
-  Stack results = call_on_cpu(op, map_tensors(arguments, [&](const Tensor& tensor) {
+  Stack trial = map_tensors(arguments, [&](const Tensor& tensor) {
     if (tensor.is_cpu()) return tensor;
     return reads_back ? on_host(tensor) : at::zeros_like(on_host(tensor));
-  }));
+  });
+  for (c10::IValue& value : trial) {
+    if (value.isGenerator()) value = value.toGenerator().clone();
+  }
+  Stack results = call_on_cpu(op, trial);
   for (size_t index = 0; index < results.size(); index++) {
     const c10::AliasInfo* alias = schema.returns()[index].alias_info();
     if (!alias) {
@@ -146,6 +150,8 @@ inline void run_operator(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   Stack arguments = torch::jit::pop(*stack, schema.arguments().size()), on_cpu;
   std::vector<Tensor> fresh;
+  std::optional<int> generator = schema.argumentIndexWithName("generator");
+  if (generator) arguments[*generator] = behind(arguments[*generator]);
   for (c10::IValue& result : make_results(op, arguments, fresh)) stack->push_back(std::move(result));
 
   for (size_t index = 0; index < arguments.size(); index++) {
@@ -163,8 +169,8 @@ inline void run_operator(const c10::OperatorHandle& op, Stack* stack) {
     note_access(tensor, true, schema.name());
     tensor = on_host(tensor);
   }
-  // The CPU's generator stands in for the device's, so it has to be used before the host goes on.
-  if (op.hasTag(at::Tag::nondeterministic_seeded)) queue.wait_for(queue.last_ticket());
+  // The host may set a generator's state as soon as it goes on.
+  if (generator) queue.wait_for(queue.last_ticket());
   launch([op, on_cpu, fresh] {
     Stack results = call_on_cpu(op, on_cpu);
     auto target = fresh.begin();

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <stdexcept>
+#include <vector>
 
 #include "queue.h"
 
@@ -15,6 +17,7 @@ constexpr int kStreams = 32;
 struct Clock {
   std::array<int64_t, kStreams> ticks{};  // For each stream, how many of its accesses to memory.
   int64_t ticket = 0;                     // In the queue.
+  bool captured = false;                  // It is an event inside a graph.
 
   void include(const Clock& other) {
     for (int stream = 0; stream < kStreams; stream++) ticks[stream] = std::max(ticks[stream], other.ticks[stream]);
@@ -34,6 +37,13 @@ inline Clock host_clock;
 inline int64_t host_waits = 0, event_waits = 0;
 inline thread_local int current_stream = 0;
 
+// What was launched during a capture. As in a CUDA graph, the kernels have only the addresses of their memory.
+struct Graph {
+  std::vector<Kernel> kernels;
+  std::vector<std::function<void()>> accesses;
+};
+inline Graph* capturing = nullptr;
+
 inline int new_stream() {
   static int made = 0;
   std::lock_guard lock(state_mutex);
@@ -51,6 +61,7 @@ inline void wait_on_stream(int stream, const Clock& event) {
 }
 
 inline void wait_on_host(const Clock& event) {
+  if (capturing) throw std::runtime_error("The host may not wait for the device while a graph is captured.");
   queue.wait_for(event.ticket);
   std::lock_guard lock(state_mutex);
   host_clock.include(event);
@@ -64,6 +75,7 @@ inline void wait_for_device() {
 }
 
 inline void launch(Kernel kernel) {
+  if (capturing) return capturing->kernels.push_back(std::move(kernel));
   wait_on_stream(current_stream, Clock{.ticket = queue.launch(std::move(kernel))});
 }
 

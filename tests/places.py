@@ -1,0 +1,98 @@
+"""Where the ranks of a test run. A pool of ranks has one place for life."""
+
+import functools
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from distopt.meta.overlap import Overlap
+from distopt.runtime.core import context, tensors
+from distopt.runtime.setup import cluster, planner
+from distopt.transport.collective import Collective
+from tests import simulated
+from tests.simulated import staging
+
+CPU = "cpu"
+LIKE_NCCL = "like-nccl"
+"""CPU tensors over Gloo's own collectives, but with the choices that distopt makes for a GPU and NCCL."""
+SIMULATED = "simulated"
+"""The simulated device, and its imitation of NCCL."""
+SIMULATED_GLOO = "simulated-gloo"
+"""The same device over Gloo, as when ranks share a GPU."""
+CUDA = "cuda"
+"""A GPU for each rank, and NCCL. With too few GPUs, the ranks share them, over Gloo."""
+
+REHEARSING = "DISTOPT_REHEARSAL" in os.environ
+"""The simulated device stands in for a machine with one GPU."""
+
+_here = CPU, torch.device("cpu")
+
+
+def place():
+    return _here[0]
+
+
+def own_device():
+    return _here[1]
+
+
+def is_simulated():
+    return place() in (SIMULATED, SIMULATED_GLOO)
+
+
+@functools.cache
+def cards():
+    return 1 if REHEARSING else torch.cuda.device_count()
+
+
+def case(name):
+    """A place as an argument of a test."""
+    return pytest.param(name, marks=[pytest.mark.gpu] if name == CUDA else [])
+
+
+def resolved(name, size):
+    if name == CUDA and REHEARSING:
+        return SIMULATED if size <= cards() else SIMULATED_GLOO
+    return name
+
+
+def enter(name, rank, size):
+    """Make it the place of this process. Returns the back end for its default group."""
+    global _here
+    if name == CUDA:
+        _here = name, torch.device("cuda", rank % cards())
+        torch.cuda.set_device(own_device())
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+        return "cpu:gloo,cuda:nccl" if size <= cards() else "gloo"
+    if name in (SIMULATED, SIMULATED_GLOO):
+        simulated.install()
+        _here = name, torch.device(simulated.device.NAME, 0)
+        if name == SIMULATED_GLOO:
+            _choose_gloo()
+        return simulated.backend.NAME
+    if name == LIKE_NCCL:
+        _here = name, torch.device("cpu")
+        _choose_as_for_nccl()
+    return "gloo"
+
+
+def _choose_gloo():
+    find = cluster.find_team
+    cluster.find_team = lambda *args: replace(find(*args), backend="gloo", options=None)
+    staging.install()
+
+
+def _choose_as_for_nccl():
+    fit, connect = Overlap.fit, Collective.__init__
+
+    def overlapping(self, group):
+        connect(self, group)
+        self.overlaps = True
+
+    context.has_thread = planner.has_thread = lambda device, backend: False
+    planner.choose = lambda *_: "collective"
+    tensors.caches_memory = lambda device: True
+    Collective.__init__ = overlapping
+    Overlap.fit = lambda self, policy, hardware: fit(self, policy, hardware._replace(on_cpu=False))
