@@ -104,7 +104,8 @@ def main(command: str = "", *arguments: str) -> int:
     signal.signal(signal.SIGINT, lambda *_: None)  # The child gets Ctrl-C too, and decides when to end.
     if command == "demo":
         return subprocess.call([PYTHON, "-m", "distopt", "demo", *arguments])
-    return subprocess.call([PYTHON, "-m", "pytest", "--numprocesses=2", *arguments], cwd=ROOT)
+    # Three keep two cores busy, since ranks often wait for each other.
+    return subprocess.call([PYTHON, "-m", "pytest", "--numprocesses=3", *arguments], cwd=ROOT)
 
 
 if __name__ == "__main__":

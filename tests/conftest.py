@@ -81,16 +81,26 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m looks at the marks.
 def pytest_collection_modifyitems(items):
+    items.sort(
+        key=lambda item: (place_of(item) != "cpu", place_of(item))
+    )  # So that few pools are alive at once.
     tables = defaultdict(list)
     for item in items:
-        place = item.callspec.params.get("on", "cpu") if hasattr(item, "callspec") else "cpu"
-        tables[item.path, item.originalname, place].append(item)
+        tables[item.path, item.originalname, place_of(item)].append(item)
     for (path, name, place), cases in tables.items():
         random.Random(0).shuffle(cases)
         if place != "cpu" and (path, name, "cpu") in tables:
             keep_one_fast(cases)
-        elif cases[0].get_closest_marker("mostly_slow"):
-            keep_a_sample_fast(cases)
+        elif cases[0].get_closest_marker("mostly_slow") or arguments_of(cases[0]).keys() & {"size", "on"}:
+            keep_a_sample_fast([case for case in cases if not case.get_closest_marker("slow")])
+
+
+def arguments_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def place_of(item):
+    return arguments_of(item).get("on", "cpu")
 
 
 def keep_one_fast(cases):
@@ -100,10 +110,10 @@ def keep_one_fast(cases):
 
 
 def keep_a_sample_fast(cases):
-    """A fixed quarter of the cases stays fast, and as many more as it takes to have every argument value."""
+    """A fixed eighth of the cases stays fast, and as many more as it takes to have every argument value."""
     seen = set()
     for position, case in enumerate(cases):
         values = {(name, id(value)) for name, value in case.callspec.params.items()}
-        if position >= len(cases) // 4 and values <= seen:
+        if position >= len(cases) // 8 and values <= seen:
             case.add_marker(pytest.mark.slow)
         seen |= values

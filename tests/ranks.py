@@ -119,6 +119,18 @@ class _Reply(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+def _measure_coverage():
+    """If DISTOPT_COVERAGE names a file, each rank writes the lines that it has run to one beside that."""
+    if not (path := os.environ.get("DISTOPT_COVERAGE")):
+        return None
+    import coverage
+
+    torch.autograd.set_multithreading_enabled(False)  # It would not see autograd's own threads.
+    measuring = coverage.Coverage(path, data_suffix=True, include="*/distopt/*", config_file=False)
+    measuring.start()
+    return measuring
+
+
 def _serve(index, size, store, pipe, place):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
     torch.set_num_threads(1)
@@ -128,6 +140,7 @@ def _serve(index, size, store, pipe, place):
         dist.init_process_group(backend, f"file://{store}", rank=index, world_size=size, timeout=timeout)
     wrapping.Engine = _starting_apart
     _set_sizes(_TINY_SIZES)
+    measuring = _measure_coverage()
     gc.freeze()
     modules = len(sys.modules)
     while True:
@@ -143,6 +156,8 @@ def _serve(index, size, store, pipe, place):
                 reply = ("ok", call())
         except BaseException:
             reply = ("failed", traceback.format_exc())
+        if measuring:
+            measuring.save()
         pipe.send_bytes(_Reply.of(reply))
         call = None
         gc.collect()
@@ -196,6 +211,8 @@ def run(size, task, may_die=(), on=CPU):
     if (on := places.resolved(on, size)) in (SIMULATED, SIMULATED_GLOO):
         simulated.device.build()
         task = functools.partial(_without_races, task)
+    for key in [key for key in _pools if key[1] != on and (size, on) not in _pools]:
+        close_pool(*key)  # The tests are sorted by place.
     pool = _pools.pop((size, on), None) or Pool(size, on)
     replies = None
     try:
@@ -267,7 +284,6 @@ def with_argument(test, name, values, ids=None):
 
 
 def close_pool(size, on):
-    """For one that has grown large."""
     if pool := _pools.pop((size, on), None):
         pool.close()
 

@@ -135,6 +135,21 @@ def test_one_place_reads_the_stack():
     assert found == [SOURCE / "_compat/checkpoint.py"]
 
 
+ASKS = re.compile(
+    r"\.is_c(pu|uda)\b|device\.type (==|!=|in) |\.threaded|has_thread\(|hardware\.on_cpu|backend [=!]= "
+    r"|fresh_is_cheap|over_a_link"
+)
+
+
+def test_the_map_lists_every_branch_on_the_device_or_the_back_end():
+    files = {path.relative_to(SOURCE).as_posix(): path.read_text("utf-8") for path in SOURCE.rglob("*.py")}
+    own = ("transport/", "kernels/", "runtime/core/worker.py", "cli/", "demo/")
+    found = {name for name, text in files.items() if ASKS.search(text) and not name.startswith(own)}
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    table = re.search(r"\| What differs .*?\n\n", text, re.DOTALL)[0]
+    assert found == set(re.findall(r"`([\w/]+\.py)`", table))
+
+
 def test_the_map_names_real_classes_and_methods():
     members = {
         node.name: {item.name for item in node.body if isinstance(item, ast.FunctionDef)}

@@ -34,7 +34,10 @@ class DryRun:
             "transport": self.plan._setting.transport,
             "weight_bytes": self.weight_bytes,
             "state_bytes": self.plan.state_bytes,
+            "gradient_bytes": self.plan.gradient_bytes,
+            "scratch_bytes": self.plan.scratch_bytes,
             "host_bytes": self.plan.host_bytes,
+            "pinned_bytes": self.plan.pinned_bytes,
             "unsharded_state_bytes": self.plan.unsharded_state_bytes,
             "sent_bytes": self.plan.sent_bytes,
         }
@@ -44,7 +47,7 @@ class DryRun:
         return (
             f"{self.plan}\n\n"
             f"Each rank also holds all the weights: {show_bytes(self.weight_bytes)}. "
-            "Gradients and activations come on top.\n"
+            "Activations and the newest gradients come on top.\n"
             "This assumes:\n"
             f"  weights in {' and '.join(self.dtypes)}, as --model builds them, and no DDP\n"
             f"  {self.optimizer}, {self.optimizer_source}\n"

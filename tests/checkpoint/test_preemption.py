@@ -108,7 +108,6 @@ def test_nor_can_a_hook_in_backward(tmp_path):
     assert len(tried) == 2 and distopt.latest(tmp_path) is None
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @pytest.mark.parametrize(
     "strategy", [*MODES.values(), {"accumulate": {"steps": 3}}], ids=[*MODES, "accumulate"]
@@ -135,7 +134,6 @@ def test_a_request_that_comes_while_another_is_being_reported_is_not_lost():
     assert heard == [True, True, False]
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @pytest.mark.parametrize("transport", ["shared_memory", "p2p"])
 @pytest.mark.parametrize("mode", ["plain", "stage2", "overlap", "forward"])
@@ -228,7 +226,6 @@ def test_a_last_background_save_that_fails_unseen_sets_the_exit_status(ending, t
     assert "other handlers ran" in output and ("No space left" in output) == bool(status)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @pytest.mark.parametrize("mode", ["stage1", "overlap", "forward"])
 @pytest.mark.parametrize("optimizer", ["adamw", "rmsprop"])
@@ -258,7 +255,6 @@ def test_only_a_rank_that_saves_its_shard_alone_is_warned(optimizer, mode, tmp_p
         assert ["consolidate_state_dict" in str(one.message) for one in caught] == [True] * warns
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @modes
 @pytest.mark.parametrize("optimizer", ["adamw", "rmsprop"])

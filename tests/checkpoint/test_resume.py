@@ -36,7 +36,6 @@ from tests.runtime.oracle import (
 )
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @pytest.mark.parametrize("setup", SETUPS | APART)
 def test_a_resumed_run_is_bit_identical(setup, tmp_path):

@@ -43,7 +43,6 @@ def moved(value):
     return value.to(torch.device("cpu")) if isinstance(value, torch.Tensor) else value
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @pytest.mark.parametrize("setup", [*LAYOUTS, *APART])
 def test_each_rank_resumes_from_its_own_state_dict(setup):
@@ -60,7 +59,6 @@ def test_each_rank_resumes_from_its_own_state_dict(setup):
     assert second.optimizer.last_step.update_count == 6
 
 
-@pytest.mark.mostly_slow
 @on_devices(3)
 @pytest.mark.parametrize("setup", LAYOUTS)
 def test_a_consolidated_state_dict_resumes_on_every_rank(setup):
@@ -233,7 +231,6 @@ def dcp_load(second, path, **options):
     set_state_dict(second.model, second.optimizer, model_state_dict=model, optim_state_dict=optimizer)
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @pytest.mark.parametrize("setup", [name for name in (*LAYOUTS, *APART) if name != "stage2"])
 def test_torchs_distributed_checkpoint_resumes_bit_for_bit(setup, tmp_path):

@@ -29,8 +29,8 @@ FORMATS = {
 @pytest.mark.parametrize(
     "selection",
     [
-        "several_blocks or one_launch",
-        pytest.param("not (several_blocks or one_launch)", marks=pytest.mark.slow),
+        "one_launch or no_new_table or outside_fp32",
+        pytest.param("not (one_launch or no_new_table or outside_fp32)", marks=pytest.mark.slow),
     ],
 )
 def test_its_tests_pass_in_the_interpreter(selection):

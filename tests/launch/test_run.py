@@ -32,7 +32,7 @@ def test_a_second_run_installs_nothing_and_passes_its_arguments_on(calls):
     assert len(installs(calls)) == 4
     calls.clear()
     run.main("test", "-k", "lars")
-    assert calls == ["pytest --numprocesses=2 -k lars"]
+    assert calls == ["pytest --numprocesses=3 -k lars"]
 
 
 def test_the_old_releases_go_into_an_emptied_folder_of_their_own(calls, tmp_path):

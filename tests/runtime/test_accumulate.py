@@ -30,7 +30,6 @@ def losses(pair, keys):
     return [loss_of(pair.reference, key, other) for key in keys for other in range(world())]
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @reductions
@@ -68,7 +67,6 @@ def test_flush_divides_a_short_window_by_its_own_length(mode, reduce):
     pair.check()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @modes
 @reductions

@@ -59,7 +59,6 @@ UNKNOWN = {
 }
 
 
-@pytest.mark.mostly_slow
 @on_devices(1, 3)
 @modes
 @pytest.mark.parametrize("optimizer", UNKNOWN)
@@ -97,7 +96,6 @@ def test_one_that_looks_across_parameters_runs_whole_or_is_refused():
         Pair({}, torch.optim.LBFGS)
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @pytest.mark.parametrize("name", ["LARS", "LAMB", "FusedAdam", "AdamW", "Adagrad"])
@@ -163,7 +161,6 @@ def test_a_gan(mode):
         assert_same_weights(model, reference)
 
 
-@pytest.mark.mostly_slow
 @on_devices(1, 3)
 @modes
 @pytest.mark.parametrize(
@@ -209,7 +206,6 @@ def test_add_param_group_to_a_list_and_refusals_that_change_nothing():
     pair.train(2, 1)
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2"])
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])

@@ -78,7 +78,6 @@ def run_from(folder, start, stop, strategy, dtype):
     return bits(model)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(

@@ -37,7 +37,6 @@ def test_with_overlap_a_late_device_holds_a_small_part_of_the_gradient(lars):
     optimizer.close()
 
 
-@pytest.mark.mostly_slow
 @on_simulated(2)
 @pytest.mark.parametrize(("mode", "stage"), CASES)
 def test_a_steady_step_never_waits_for_the_device_and_takes_no_more_memory(mode, stage):
@@ -109,7 +108,6 @@ def test_so_it_does_at_its_real_size_and_on_eight_ranks(size, shrunk):
         close_pool(size, SIMULATED)
 
 
-@pytest.mark.mostly_slow
 @on_simulated(2, 3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
@@ -160,7 +158,6 @@ def test_a_step_of_gpt_2_takes_few_launches(stages, budget):
     assert bool(launches["_fused_adamw_"]) == (stages is CLIP) and launches.total() <= budget, launches
 
 
-@pytest.mark.mostly_slow
 @on_simulated(2)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -71,7 +71,6 @@ def follow(pair, oracle, steps, start=0, loss=loss_of):
         oracle.check()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_bits_depend_on_no_layout_transport_or_codec(precision):

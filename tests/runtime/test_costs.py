@@ -24,7 +24,6 @@ def large_allocations(step):
     return sorted(e.nbytes() for e in events if e.name() == "[memory]" and e.nbytes() >= WIDTH * WIDTH)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @pytest.mark.parametrize("transport", ["shared_memory", "p2p"])
 @pytest.mark.parametrize(

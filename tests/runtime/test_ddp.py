@@ -20,7 +20,6 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @pytest.mark.parametrize(
     "strategy", [*MODES.values(), {"accumulate": {"steps": 1}}], ids=[*MODES, "accumulate"]
@@ -54,7 +53,6 @@ HOOKS = {
 }
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @modes
 @pytest.mark.parametrize("bucket_view", [False, True])
@@ -75,7 +73,6 @@ def test_a_users_hook_gives_what_it_gives_under_plain_ddp(hook, bucket_view, mod
         ours.check_replicas()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @modes
 @pytest.mark.parametrize("hooked", [False, True])

@@ -36,7 +36,6 @@ def on_the_last_rank(edit, at=2):
     return lambda step: step == at and rank() == world() - 1 and edit()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @modes
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
@@ -66,7 +65,6 @@ def test_gradients_that_are_edited_unlike_are_found():
     assert "head.weight on rank 1" in text
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @pytest.mark.parametrize(
     "strategy",

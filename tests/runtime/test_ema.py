@@ -55,7 +55,6 @@ class Averaged(Pair):
         self.average.check(self.module, self.optimizer)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(1, 2, 3)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("transport", TRANSPORTS)

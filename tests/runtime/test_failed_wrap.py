@@ -31,7 +31,6 @@ def out_of_memory(*_):
     raise torch.OutOfMemoryError("no room")
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @pytest.mark.parametrize("mode", ["plain", "stage2", "overlap"])
 @pytest.mark.parametrize("ddp", [False, True])

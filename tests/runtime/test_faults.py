@@ -87,7 +87,6 @@ def test_a_stalled_rank_is_named_with_the_step_and_the_bucket(mode):
     require_dead(pair.optimizer)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(1, 3)
 @pytest.mark.parametrize("mode", ["plain", "stage2", "forward"])
 @pytest.mark.parametrize("tidy", ["zero_grad", "model.zero_grad", "optimizer.backward"])

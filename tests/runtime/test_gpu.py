@@ -74,7 +74,6 @@ def test_the_worker_waits_for_a_late_gradient(optimizer, mode):
     train_on_late_gradients(optimizer, mode)
 
 
-@pytest.mark.mostly_slow
 @on_accelerators(2, also=[SIMULATED_GLOO])
 @modes
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

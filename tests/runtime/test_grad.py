@@ -125,7 +125,6 @@ def test_reading_a_consumed_grad_raises_and_names_the_remedy(strategy, ddp):
     assert grad.shape == pair.module.head.weight.shape
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @wrappers
 @pytest.mark.parametrize("mode", ["plain", "stage2", "forward"])

@@ -41,7 +41,6 @@ def held(pair, key="momentum_buffer"):
     return b"".join(entry[key].cpu().numpy().tobytes() for entry in pair.optimizer.state.values())
 
 
-@pytest.mark.mostly_slow
 @on_ranks(4)
 @transports
 @pytest.mark.parametrize("mode", MODES)

@@ -83,7 +83,6 @@ SKIPPED = [
 ]
 
 
-@pytest.mark.mostly_slow
 @on_simulated(2, 3)
 @strategies
 @pytest.mark.parametrize("ddp", [None, {"find_unused_parameters": True}], ids=["module", "ddp"])
@@ -125,7 +124,6 @@ def test_under_no_sync_ranks_may_run_their_layers_in_different_orders(mode):
             pair.check()
 
 
-@pytest.mark.mostly_slow
 @on_simulated(2, 3)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("stage", ["none", "lars", "uneven"])

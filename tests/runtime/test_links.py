@@ -31,7 +31,6 @@ class Lookup(nn.Module):
         return self.head(self.table(rows)).square().mean()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_table_sends_its_used_rows_alone_and_gives_the_same_bits(mode):

@@ -47,7 +47,6 @@ def test_groups_with_an_empty_one(mode):
     Pair(MODES[mode], make).train()
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @pytest.mark.parametrize("built_on", ["original", "wrapped"])
@@ -82,7 +81,6 @@ def test_momentum_that_is_turned_on_later(mode):
     pair.train(3, 2)
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @wrappers
@@ -102,7 +100,6 @@ def test_closure(mode, ddp):
         pair.check()
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @wrappers
@@ -122,7 +119,6 @@ def test_no_sync_adds_up_undivided(mode, ddp):
         pair.check()
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @wrappers
@@ -153,7 +149,6 @@ def test_every_backward_before_a_step_counts_however_many_a_rank_runs(mode):
         pair.check()
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @wrappers
@@ -180,7 +175,6 @@ def test_wherever_gradients_are_cleared(where, set_to_none, ddp, mode):
         pair.check()
 
 
-@pytest.mark.mostly_slow
 @on_devices(2, 3)
 @modes
 @wrappers
@@ -216,7 +210,6 @@ class Odd(nn.Module):
         return self.conv(image).mean((2, 3))[:, :3] + self.empty.sum() + (self.phase * self.phase).imag.mean()
 
 
-@pytest.mark.mostly_slow
 @on_devices(3)
 @modes
 @wrappers
@@ -236,7 +229,6 @@ def test_unusual_parameters(optimizer, ddp, mode):
     assert set(pair.optimizer.state) == set(pair.module.parameters())
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @modes
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -262,7 +254,6 @@ def test_freezing_and_thawing_in_mid_run(mode):
         pair.train(1, step)
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @wrappers
@@ -295,7 +286,6 @@ def test_ranks_start_from_the_first_ranks_weights_and_buffers(mode):
     assert model[1].num_batches_tracked == 1
 
 
-@pytest.mark.mostly_slow
 @on_devices(3)
 @modes
 @pytest.mark.parametrize("ddp", [False, True])
@@ -395,7 +385,6 @@ def test_step_hooks_run_once(mode):
     assert calls == [(3,), "DistributedOptimizer", "RMSprop"]
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @modes
 @wrappers

@@ -32,7 +32,6 @@ def assert_reported(optimizer, expected, rel=1e-5):
     assert last.grad_norm == pytest.approx(math.hypot(*expected.values()), rel=rel)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(1, 2, 3)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -113,7 +112,6 @@ def test_a_skipped_update_shows_which_gradient_was_not_finite():
     assert [name for name, norm in norms.items() if not math.isfinite(norm)] == ["head.bias"]
 
 
-@pytest.mark.mostly_slow
 @on_devices(2, 3)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

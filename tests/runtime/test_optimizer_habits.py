@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distopt
+from tests.places import own_device
 from tests.ranks import on_devices, on_ranks, rank, world
 from tests.runtime.oracle import (
     FORWARD,
@@ -72,7 +73,6 @@ COUPLED = {
 }
 
 
-@pytest.mark.mostly_slow
 @on_devices(2, 3)
 @pytest.mark.parametrize("name", COUPLED)
 def test_one_that_looks_across_tensors_is_refused_in_parts_and_right_under_the_remedy(name):
@@ -99,7 +99,6 @@ def test_it_is_also_found_at_the_start_of_a_warm_up_and_among_unshared_parameter
         Pair({"local_sgd": {"steps": 2}}, prodigyopt.Prodigy)
 
 
-@pytest.mark.mostly_slow
 @on_devices(3)
 @pytest.mark.parametrize("mode", ["stage1", "overlap"])
 @pytest.mark.parametrize("name", ["Lion", "AdamP", "AdaBelief", "MADGRAD", "Ranger", "SM3", "Lamb"])
@@ -237,6 +236,10 @@ def test_one_that_shares_out_its_own_work_is_refused_in_parts_and_resumes_when_w
         second.optimizer.consolidate_state_dict()
 
 
+def random_state():
+    return (torch if own_device().type == "cpu" else torch.get_device_module(own_device())).get_rng_state()
+
+
 class Langevin(Simple):
     def direction(self, param, index):
         return param.grad + torch.randn_like(param) + torch.rand(param.shape, device=param.device) - 0.5
@@ -256,10 +259,10 @@ def test_with_whole_steps_the_noise_is_that_of_one_process_with_the_first_ranks_
             ranks = [rank()] if model is pair.module else range(world())
             (sum(loss_of(model, step, other) for other in ranks) / len(ranks)).backward()
             torch.manual_seed(seed), random.seed(seed)
-            before = torch.get_rng_state(), random.getstate()
+            before = random_state(), random.getstate()
             optimizer.step()
             optimizer.zero_grad()
-            unmoved = torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
+            unmoved = torch.equal(before[0], random_state()) and before[1] == random.getstate()
             assert unmoved == (seed != step)
         pair.check()
 
@@ -281,15 +284,15 @@ def noise_of(strategy, source, steps=3):
     for step in range(steps):
         start.append(nn.utils.parameters_to_vector(blocks.parameters()).detach())
         torch.manual_seed(step)
-        x = torch.ones(4, 32, dtype=torch.float64)
+        x = torch.ones(4, 32, dtype=torch.float64, device=own_device())
         for block in blocks:
             x = checkpoint(nn.Sequential(block, nn.Dropout()), x, use_reentrant=False)
-        after_forward = torch.get_rng_state()
+        after_forward = random_state()
         (0 * x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         optimizer.synchronize()
-        assert torch.equal(after_forward, torch.get_rng_state())
+        assert torch.equal(after_forward, random_state())
     assert_replicas_identical(blocks)
     start.append(nn.utils.parameters_to_vector(blocks.parameters()).detach())
     return torch.stack(start).diff(dim=0).view(steps * 8, -1) / 0.05

@@ -34,7 +34,6 @@ class Stack(nn.Module):
         return x[:, :3]
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @modes
 @transports
@@ -88,7 +87,6 @@ def test_sharding_overlap_and_bucket_size_do_not_change_a_bit(optimizer):
     assert len(results) == 1
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @modes
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -98,7 +96,6 @@ def test_activation_checkpoints(mode, reentrant):
         pair.step(lambda model, other, step=step: loss_of(model, step, other, reentrant=reentrant))
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2)
 @pytest.mark.parametrize("mode", ["plain", "stage1", "stage2", "forward"])
 @pytest.mark.parametrize("bucket_mb", [1e-6, 10])
@@ -159,7 +156,6 @@ class Talkative(Net):
         return self.head(hidden) + self.extra(hidden) if extra else self.head(hidden)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @modes
 @transports
@@ -202,7 +198,6 @@ def test_gradients_by_autograd_grad_are_left_alone(mode):
         pair.step(penalised)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @modes
 def test_many_ranks_pass_headers_along_a_tree(mode):

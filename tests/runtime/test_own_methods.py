@@ -21,7 +21,6 @@ def schedule_free(params):
     return optimizer
 
 
-@pytest.mark.mostly_slow
 @on_devices(1, 3)
 @modes
 @pytest.mark.parametrize("via", ["optimizer", "original"])

@@ -28,7 +28,6 @@ def name_of(strategy):
     return "+".join(parts) or "none"
 
 
-@pytest.mark.mostly_slow
 @on_devices(1, 2, 3)
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
 @pytest.mark.parametrize("strategy", SUBSETS, ids=name_of)
@@ -79,7 +78,6 @@ def test_matrix_of_functional_optimizers(on, home, optimizer, strategy, ddp, siz
     run(size, body, on=on)
 
 
-@pytest.mark.mostly_slow
 @on_devices(2, 3)
 @pytest.mark.parametrize("share", [1, 2.5])
 @pytest.mark.parametrize("lars", [False, True])
@@ -91,7 +89,6 @@ def test_collective_transport(mode, lars, share):
     Pair(strategy).train()
 
 
-@pytest.mark.mostly_slow
 @on_devices(2)
 @pytest.mark.parametrize("kernel", ["native", "fused", "foreach", "reference", "script"])
 @pytest.mark.parametrize("lars", [False, True])
@@ -141,7 +138,6 @@ def test_lars_exclusions_and_own_decay(mode):
     Pair(MODES[mode] | {"lars": lars}).train()
 
 
-@pytest.mark.mostly_slow
 @on_devices(3)
 @pytest.mark.parametrize("mode", ["stage1", "overlap"])
 @pytest.mark.parametrize(

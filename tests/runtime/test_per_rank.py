@@ -31,7 +31,6 @@ transports = pytest.mark.parametrize("transport", TRANSPORTS)
 sharded_modes = pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "plain"])
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @transports
 @pytest.mark.parametrize("sharded", [False, True])
@@ -118,7 +117,6 @@ def test_with_lars_per_rank_each_tensor_follows_its_owner(mode, mirror):
     pair.train()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @pytest.mark.parametrize("extra", [{}, {"overlap": True}, {"overlap": {"into": "forward"}}, "ddp"], ids=str)
 @pytest.mark.parametrize(("begin", "period"), [(1, 3), (3, 2)])

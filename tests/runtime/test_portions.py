@@ -37,7 +37,6 @@ class Wide(nn.Module):
         return result + torch.einsum("bi,oijk->bj", x, self.filters.sin()) / 50 if wide else result
 
 
-@pytest.mark.mostly_slow
 @on_devices(2, 3, also=[LIKE_NCCL])
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_it_matches_one_process_and_no_sum_is_much_larger_than_a_bucket(name):

@@ -37,7 +37,6 @@ def state_bits(optimizer):
     ]
 
 
-@pytest.mark.mostly_slow
 @on_devices(1, 2, 3)
 @late_modes
 @pytest.mark.parametrize("through", ["stage", "method"])
@@ -123,7 +122,6 @@ def test_under_a_loss_scale_grad_is_the_true_average_and_plain_backward_raises()
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @late_modes
 @transports
@@ -187,7 +185,6 @@ def masters_of(optimizer):
     return tree_map_only(torch.Tensor, lambda master: master.to(own_device()), masters)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @modes
 @transports
@@ -260,7 +257,6 @@ def test_fp16_with_tiny_gradients_and_huge_token_weights(mode, accumulate):
     torch.testing.assert_close(masters_of(optimizer), oracle.masters, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @modes
 @transports

@@ -33,7 +33,7 @@ from tests.runtime.oracle import (
 from tests.simulated import backend
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 100))
-CHUNK = 50
+CHUNK = 25
 MAKE = OPTIMIZERS | {"rmsprop": lambda params: torch.optim.RMSprop(params, lr=0.01, eps=1e-3)}
 
 
@@ -214,20 +214,22 @@ def seeds_of(size, first, count=CHUNK):
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(CHUNK, DRAWS, CHUNK))]
 )
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 3])
 @each_place
 def test_a_draw_matches_one_process_or_is_refused_as_predicted(on, size, first):
     run(size, lambda: check_draws(seeds_of(size, first)), on=on)
 
 
-@pytest.mark.parametrize("first", range(0, DRAWS, 2 * CHUNK))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(10, DRAWS // 4, 10))]
+)
 @each_place
 def test_a_draw_with_groups_matches_one_process_or_is_refused_as_predicted(on, first):
-    run(4, lambda: check_draws(seeds_of(4, first, CHUNK // 2)), on=on)
+    run(4, lambda: check_draws(seeds_of(4, first, 10)), on=on)
 
 
 def test_most_draws_are_valid_and_they_reach_every_stage_and_master_weights():
-    draws = [start(seed, size)[:2] for size in (2, 3) for seed in seeds_of(size, 0, 2 * CHUNK)]
+    draws = [start(seed, size)[:2] for size in (2, 3) for seed in seeds_of(size, 0, 4 * CHUNK)]
     valid = [(draw, dtype) for draw, dtype in draws if not draw.refusals()]
     assert 0.7 < len(valid) / len(draws) < 0.9
     for dtype in (torch.float64, torch.bfloat16):

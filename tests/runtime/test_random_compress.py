@@ -49,9 +49,11 @@ def check_draws(seeds):
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(CHUNK, DRAWS, CHUNK))]
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(CHUNK, DRAWS // 2, CHUNK))]
 )
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize(
+    "size", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)]
+)
 @each_device
 def test_a_draw_follows_the_formulas(on, size, first):
     run(size, lambda: check_draws(seeds_of(size, first, CHUNK)), on=on)

@@ -178,7 +178,7 @@ def seeds_of(size, first):
 
 
 @pytest.mark.parametrize("first", range(0, DRAWS, CHUNK))
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 @each_place
 def test_a_loop_that_changes_in_mid_run_matches_one_process(on, size, first):
     run(size, lambda: list(map(check_loop, seeds_of(size, first))), on=on)

@@ -151,7 +151,7 @@ def check_loops(seeds):
 
 
 @pytest.mark.parametrize("first", range(0, DRAWS, CHUNK))
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 @each_place
 def test_a_loop_matches_one_process(on, size, first):
     run(size, lambda: check_loops(range(size * 10**6 + first, size * 10**6 + first + CHUNK)), on=on)

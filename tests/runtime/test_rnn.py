@@ -51,7 +51,6 @@ RULES = {
 }
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rule", RULES)

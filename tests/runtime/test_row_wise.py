@@ -103,7 +103,6 @@ def test_the_sums_of_bf16_weights_stay_fp32_through_a_load():
     assert torch.equal(second.state[param]["sum"], param.grad.float().square().mean(1))
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @pytest.mark.parametrize(
     "strategy",

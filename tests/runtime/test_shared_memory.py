@@ -58,7 +58,6 @@ def test_auto_picks_it_and_nothing_crosses_the_sockets(mode):
     assert not sent
 
 
-@pytest.mark.mostly_slow
 @on_ranks(3)
 @modes
 @pytest.mark.parametrize("transport", ["shared_memory", "p2p"])

@@ -31,7 +31,6 @@ def pair_in(strategy, optimizer="sgd", ddp=None):
     return Pair(strategy, optimizer, model, ddp, reference)
 
 
-@pytest.mark.mostly_slow
 @on_simulated(2, 3)
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
 @pytest.mark.parametrize(("mode", "stage"), CASES)

@@ -58,7 +58,6 @@ def train(pair, between=lambda model: None):
     assert pair.optimizer.last_step.update_count == len(FACTORS) - len(skipped)
 
 
-@pytest.mark.mostly_slow
 @on_ranks(1, 2, 3)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])

@@ -35,7 +35,6 @@ class Lookup(nn.Module):
         return (self.head(hidden.tanh()) - 1).square().mean()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(1, 3)
 @modes
 @pytest.mark.parametrize("rule", RULES)

@@ -143,7 +143,7 @@ def start_ranks():
         process.communicate()
 
 
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_rank_that_fails_exits_without_the_others_which_then_raise(ending, start_ranks):
     other, failing = start_ranks(ENDINGS[ending], "step()")

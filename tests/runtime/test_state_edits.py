@@ -30,7 +30,6 @@ WHOLE = {
 }
 
 
-@pytest.mark.mostly_slow
 @on_devices(3)
 @modes
 @pytest.mark.parametrize("edit", WHOLE)

@@ -123,7 +123,6 @@ def train(pair, edit, steps=3):
         finish(pair)
 
 
-@pytest.mark.mostly_slow
 @on_devices(2, 3)
 @pytest.mark.parametrize("mode", CONSUMING)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)

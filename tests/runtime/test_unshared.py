@@ -42,7 +42,6 @@ def train(model, optimizer, steps):
         optimizer.zero_grad()
 
 
-@pytest.mark.mostly_slow
 @on_ranks(2, 3)
 @modes
 @pytest.mark.parametrize("how", ["ignore list", "unshared"])

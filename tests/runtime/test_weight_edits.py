@@ -39,7 +39,6 @@ def follow(pair, names):
         habits.check_held(held)
 
 
-@pytest.mark.mostly_slow
 @on_devices(1, 2)
 @modes
 @pytest.mark.parametrize("optimizer", ["sgd", "rmsprop"])

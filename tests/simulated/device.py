@@ -18,6 +18,7 @@ from filelock import FileLock
 NAME = "sim"
 _SOURCES = Path(__file__).with_name("csrc")
 _library = None
+_operators = torch.library.Library("aten", "IMPL")
 _collectives = queue.SimpleQueue()
 
 
@@ -80,12 +81,19 @@ def load():
     )
     torch._register_device_module(NAME, module)
     module.default_generators = [generator := torch.Generator(NAME)]
+    _operators.impl("native_dropout", _dropout, "PrivateUse1")
     torch.serialization.register_package(
         11,
         lambda storage: str(storage.device) if storage.device.type == NAME else None,
         lambda storage, place: _restored(storage) if place.startswith(NAME) else None,
     )
     threading.Thread(target=_serve, name="simulated device", daemon=True).start()
+
+
+def _dropout(x, chance, train):
+    """The CPU's would draw from the host's generator."""
+    mask = torch.empty_like(x).bernoulli_(1 - chance)
+    return x * mask / (1 - chance), mask.bool()
 
 
 def _restored(storage):

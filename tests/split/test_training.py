@@ -37,7 +37,6 @@ def test_offload_moves_the_state_of_the_parts_to_the_host(layout):
     assert held_on(pair.optimizer) == {"cpu"}
 
 
-@pytest.mark.mostly_slow
 @on_devices(4)
 @each_layout
 def test_a_spike_in_one_batch_is_skipped(layout):
