@@ -81,9 +81,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m looks at the marks.
 def pytest_collection_modifyitems(items):
-    items.sort(
-        key=lambda item: (place_of(item) != "cpu", place_of(item))
-    )  # So that few pools are alive at once.
+    # Then only the pools of one place need be alive at a time.
+    items.sort(key=lambda item: (place_of(item) != "cpu", place_of(item)))
     tables = defaultdict(list)
     for item in items:
         tables[item.path, item.originalname, place_of(item)].append(item)

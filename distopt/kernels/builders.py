@@ -89,6 +89,8 @@ class ScriptBuilder(OpBuilder):
     NAME = "script"
 
     def _obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if not hasattr(torch.jit, "script"):
+            return "this torch has no TorchScript"
         return "PYTORCH_JIT=0 switches TorchScript off" if os.environ.get("PYTORCH_JIT") == "0" else None
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distopt import functional
 from distopt.functional import _FunctionalAdagrad, _FunctionalAdam, _FunctionalAdamW, _FunctionalSGD
+from tests import torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
@@ -55,7 +56,9 @@ PEERS = {
     nesterov: lambda p: torch.optim.SGD(p, 0.1, 0.9, nesterov=True),
 }
 
-each_mode = pytest.mark.parametrize("mode", [lambda f: f, torch.jit.script], ids=["eager", "scripted"])
+each_mode = pytest.mark.parametrize(
+    "mode", [lambda f: f, torchscript.case(getattr(torch.jit, "script", None))], ids=["eager", "scripted"]
+)
 each_rule = pytest.mark.parametrize("train", PEERS)
 
 
@@ -191,6 +194,7 @@ def test_bad_arguments_are_refused(mode, count, lr, beta, message):
         mode(construct)([torch.ones(1)] * count, lr, beta)
 
 
+@torchscript.needed
 def test_an_optimizer_made_in_a_script_goes_on_in_python():
     @torch.jit.script
     def begin(param: Tensor):
@@ -205,6 +209,7 @@ def test_an_optimizer_made_in_a_script_goes_on_in_python():
     assert param.item() == -1 - 2 * 1.5
 
 
+@torchscript.needed
 def test_each_class_compiles_from_any_module_and_not_at_import():
     program = """
 import warnings

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import distopt
 from distopt import DistoptError, StrategyError
 from distopt.functional import _FunctionalAdam
+from tests import torchscript
 from tests.places import own_device
 from tests.ranks import on_devices, on_sparse_devices, rank, world
 from tests.runtime.oracle import (
@@ -411,6 +412,7 @@ def test_subclasses(home):
         distopt.wrap(model, Halving(model.parameters()))
 
 
+@torchscript.needed
 @each_home
 def test_an_instance_inside_torchscript_is_refused(home):
     model = build()
@@ -418,6 +420,7 @@ def test_an_instance_inside_torchscript_is_refused(home):
         distopt.wrap(model, torch.jit.script(make(home, "SGD", model.parameters())))
 
 
+@torchscript.needed
 def test_an_instance_from_a_scripted_function_is_taken():
     @torch.jit.script
     def start(params: list[torch.Tensor], grads: list[torch.Tensor | None]):

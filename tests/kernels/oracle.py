@@ -4,9 +4,10 @@ import numpy as np
 import torch
 
 from distopt.kernels.interface import AdagradOptions, AdamOptions, Batch, SGDOptions, Trust, state_names
+from tests import torchscript
 
 CPU = torch.device("cpu")
-KERNELS = ["native", "fused", "foreach", "reference", "script"]
+KERNELS = ["native", "fused", "foreach", "reference", *["script"] * torchscript.PRESENT]
 FORMATS = [(torch.float32, False), (torch.float64, False)]
 FORMATS += [(dtype, masters) for dtype in (torch.bfloat16, torch.float16) for masters in (False, True)]
 """The dtype of the parameters, and whether they have masters."""

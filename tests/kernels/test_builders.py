@@ -23,7 +23,7 @@ HPU = torch.device("hpu")
 
 def test_the_best_kernel_comes_first():
     assert available(CPU, torch.float32) == available(CPU, torch.complex64) == KERNELS
-    assert available(torch.device("meta"), torch.float32) == ["foreach", "reference", "script"]
+    assert available(torch.device("meta"), torch.float32) == KERNELS[2:]
     assert available(CPU, torch.int64) == []
 
 

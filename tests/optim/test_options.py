@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from distopt import DistoptError, optim
 from distopt.functional import update
 from distopt.kernels import select
+from tests import torchscript
 from tests.optim.training import make_params, train
 
 SCALARS = {
@@ -91,7 +92,7 @@ def test_a_nan_in_the_last_group_stops_the_step_before_the_first():
         ({"foreach": True}, "1", "foreach"),
         ({"fused": True}, "1", "native"),
         ({"fused": True}, "0", "fused"),
-        ({"fused": True, "kernel": "script"}, "1", "script"),
+        torchscript.case({"fused": True, "kernel": "script"}, "1", "script"),
     ],
 )
 def test_options_choose_the_kernel(options, native, wanted, monkeypatch):

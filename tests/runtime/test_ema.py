@@ -77,6 +77,7 @@ def test_with_warmup_the_decay_grows_with_the_updates_that_were_applied(tmp_path
         (loss_of(pair.model, 0) * torch.nan).backward()
         with pytest.warns(UserWarning, match="Skipped an update"):
             pair.optimizer.step()
+            pair.optimizer.synchronize()  # A device's verdict reaches the host only now.
         pair.optimizer.zero_grad()
     path = distopt.save(tmp_path, pair.module, pair.optimizer)
     pair.model = pair.module = build(seed=1)

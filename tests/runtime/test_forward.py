@@ -15,6 +15,7 @@ from torch._dynamo.testing import CompileCounter
 from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.step import updates
 from distopt.transport import Group
+from tests import torchscript
 from tests.ranks import on_ranks, rank, world
 from tests.runtime.oracle import FORWARD, TRANSPORTS, Pair, batch, build, loss_of
 
@@ -52,7 +53,14 @@ def step_without_waiting(pair, step, run=None):
 
 @on_ranks(2)
 @pytest.mark.parametrize(
-    "how", ["eager", "ddp", "scripted", "scripted later", "traced later", "compiled", "compiled later"]
+    "how",
+    [
+        "eager",
+        "ddp",
+        "compiled",
+        "compiled later",
+        *map(torchscript.case, ["scripted", "scripted later", "traced later"]),
+    ],
 )
 def test_the_next_forward_sees_new_weights(how):
     torch.compiler.reset()

@@ -9,6 +9,7 @@ import torch.distributed.optim
 
 import distopt
 from distopt.kernels import available
+from tests import torchscript
 from tests.accelerators import backend
 from tests.places import own_device
 from tests.ranks import each_device, on_devices, run, world
@@ -90,7 +91,7 @@ def test_collective_transport(mode, lars, share):
 
 
 @on_devices(2)
-@pytest.mark.parametrize("kernel", ["native", "fused", "foreach", "reference", "script"])
+@pytest.mark.parametrize("kernel", ["native", "fused", "foreach", "reference", torchscript.case("script")])
 @pytest.mark.parametrize("lars", [False, True])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_kernel(optimizer, lars, kernel):

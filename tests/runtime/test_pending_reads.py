@@ -17,6 +17,7 @@ from distopt._compat import dispatch
 from distopt.runtime.core.worker import Task
 from distopt.runtime.setup import planner
 from distopt.runtime.step import pending_params
+from tests import torchscript
 from tests.ranks import on_accelerators, on_ranks, rank, world
 from tests.runtime.oracle import Net, Pair, bits, build, loss_of
 from tests.runtime.test_forward import TINY, Shuffled, own, slowed, step_without_waiting
@@ -42,14 +43,20 @@ def counted(function, weight):
         return function(weight)
 
 
-def reads():
-    like, places = torch.ones(3, dtype=torch.float64), torch.arange(3)
+def scripted_reads(like):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         jitted = {"script": torch.jit.script(twice), "trace": torch.jit.trace(twice, like)}
         in_a_list = torch.jit.script(first_of)
     return jitted | {
         "script of a list": lambda b: in_a_list([b]),
+        "script under a dispatch mode": lambda b: counted(jitted["script"], b),
+    }
+
+
+def reads():
+    like, places = torch.ones(3, dtype=torch.float64), torch.arange(3)
+    return (scripted_reads(like) if torchscript.PRESENT else {}) | {
         "as_tensor": lambda b: torch.as_tensor(b, dtype=torch.float32),
         "tensor": torch.tensor,
         "asarray": lambda b: torch.asarray(b, copy=True),
@@ -67,7 +74,6 @@ def reads():
         "functional_call": lambda b: func.functional_call(
             nn.Linear(3, 3), {"weight": like.diag(), "bias": b}, like
         ),
-        "script under a dispatch mode": lambda b: counted(jitted["script"], b),
         "aten": lambda b: torch.ops.aten.mul(b, 2),
         "set_": lambda b: torch.empty_like(like).set_(b.detach()).clone(),
         "numpy": lambda b: torch.from_numpy(b.detach().numpy().copy()),

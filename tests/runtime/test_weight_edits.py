@@ -183,7 +183,7 @@ def perturbed_step(model, optimizer, restore, ranks):
     optimizer.zero_grad()
 
 
-@on_devices(1, 2)
+@on_ranks(1, 2)
 @pytest.mark.parametrize("restore", RESTORES)
 def test_weights_restored_before_step_raise_under_into_backward_and_are_right_under_the_remedy(restore):
     pair = Pair(OVERLAP)

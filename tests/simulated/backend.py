@@ -225,5 +225,7 @@ class Backend(dist.ProcessGroup):
 
 
 def register():
+    # From 2.15, torch would attach its flight recorder, which asks for more than a group in Python has.
+    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
     collective.AVERAGING.add(NAME)
     dist.Backend.register_backend(NAME, Backend, extended_api=True, devices=[device.NAME])
