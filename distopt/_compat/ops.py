@@ -34,6 +34,12 @@ def has_fused(rule: str, device: torch.device) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{rule}_", key)
 
 
+def current_device_in_use(like: torch.device) -> bool:
+    """False if this process is known to have no context on the current device of that kind."""
+    has_context = getattr(torch._C, f"_{like.type}_hasPrimaryContext", None)
+    return has_context is None or has_context(torch.accelerator.current_device_index())
+
+
 def sparse_indices(tensor: torch.Tensor) -> torch.Tensor:
     """Those of a COO tensor that may hold duplicates."""
     return tensor._indices()

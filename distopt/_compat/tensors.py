@@ -37,10 +37,10 @@ def add_each(targets: list[Tensor], sources: list[Tensor], alpha: float) -> None
 
 
 def add_to_each(targets: list[Tensor], term: Tensor | float) -> None:
-    # Without `alpha`, torch would read a tensor on the host.
-    torch._foreach_add_(targets, term, alpha=1) if isinstance(term, Tensor) else torch._foreach_add_(
-        targets, term
-    )
+    if isinstance(term, Tensor):
+        torch._foreach_add_(targets, term, alpha=1)  # Without `alpha`, torch would read it on the host.
+    else:
+        torch._foreach_add_(targets, term)
 
 
 def scale_each(targets: list[Tensor], factor: Tensor | float) -> None:

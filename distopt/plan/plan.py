@@ -212,6 +212,8 @@ class Plan:
     def _beside_state(self) -> Iterator[str]:
         gradients, scratch = (show_bytes(max(own)) for own in (self.gradient_bytes, self.scratch_bytes))
         yield f"Beside its state, a rank keeps up to {gradients} of gradients and {scratch} of scratch."
+        if cut := [self._specs[b.slots[0].param].name for b in self._buckets if b.portions > 1 and b.staged]:
+            yield f"Oversized tensors, such as {cut[0]}, pass through it in portions."
         if self._setting.direct and any(self.scratch_bytes):
             yield "Large gradients are sent from where they lie, so most of that scratch is never touched."
 

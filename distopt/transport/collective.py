@@ -45,7 +45,9 @@ class Collective(Transport):
         if factor == 0:
             flat.zero_()
         elif factor != 1:
-            if group.backend in AVERAGING and factors.count(1 / group.size) == group.size:
+            # NCCL rounds the factor to the type that travels.
+            exact = flat.itemsize >= 4 or group.size.bit_count() == 1
+            if group.backend in AVERAGING and exact and factors.count(1 / group.size) == group.size:
                 return dist.ReduceOp.AVG
             flat.mul_(factor)
         return dist.ReduceOp.SUM

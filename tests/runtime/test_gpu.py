@@ -211,6 +211,7 @@ def test_a_model_in_cuda_graphs_matches_one_process(mode):
             torch.compiler.cudagraph_mark_step_begin()
             pair.train(1, step)
         pair.optimizer.close()
+    torch.compiler.reset()  # A graph that lives on would change what later tests of this pool run.
 
 
 @on_accelerators(2)

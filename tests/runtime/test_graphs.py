@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import distopt
-from tests.places import is_simulated
+from distopt.runtime.core import graphs as graphs_of_distopt
+from tests.places import is_simulated, own_device
 from tests.ranks import on_accelerators, rank
 from tests.runtime.oracle import FAST, MODES, Pair, batch, build, loss_of
 from tests.runtime.test_streams import train_without_looking
@@ -29,8 +30,14 @@ def graph_a_layer(model):
         )
 
 
+OVERRIDES = pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "set_override_stale_capture_stream"),
+    reason="this torch captures no backward after a DDP or wrap() on the default stream",
+)
+
+
 @on_accelerators(2)
-@each_time
+@pytest.mark.parametrize("before_wrap", [True, pytest.param(False, marks=OVERRIDES)])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_graphed_module_trains_as_one_process_does(mode, before_wrap):
     model = build()
@@ -86,6 +93,18 @@ def test_a_weight_stays_in_the_memory_that_it_was_captured_in_for_as_long_as_the
     gc.collect()
     pair.train(1)
     assert pair.module.head.weight.data_ptr() != address
+
+
+@on_accelerators(2)
+def test_one_from_before_the_first_wrap_is_found_among_frozen_objects():
+    model = build()
+    evaluation = Evaluation(model)
+    gc.freeze()
+    graphs_of_distopt._held.clear()
+    graphs_of_distopt._follow.cache_clear()
+    evaluation.follow(Pair(FAST, "sgd", model, reference=build()))
+    evaluation.graph = None
+    assert gc.get_freeze_count() and not graphs_of_distopt.alive(own_device())
 
 
 @on_accelerators(1)

@@ -32,6 +32,19 @@ class Fork:
         return result
 
 
+class Obliging(nn.Linear):
+    """It can also hand out its weight, as a positional embedding does, or change the stream by itself."""
+
+    def forward(self, x, side=None):
+        if x is None:
+            return self.weight[:3]
+        if side is None:
+            return super().forward(x)
+        weight, bias = self.weight, self.bias
+        with side:
+            return nn.functional.linear(x, weight, bias)
+
+
 class Branches(nn.Module):
     """Without a `side`, all runs on one stream."""
 
@@ -39,7 +52,7 @@ class Branches(nn.Module):
 
     def __init__(self, how):
         super().__init__()
-        self.left, self.right, self.how = nn.Linear(7, 3), nn.Linear(7, 3), how
+        self.left, self.right, self.how = nn.Linear(7, 3), Obliging(7, 3), how
         self.listed = [self.left.weight]
 
     def forward(self, x):
@@ -78,8 +91,27 @@ def through_a_view(model, x, side):
         return both, x @ view
 
 
+def inside_the_module(model, x, side):
+    return model.left(x), model.right(x, side)
+
+
+def returned_by_the_module(model, x, side):
+    both, rows = model.left(x) + model.right(x), model.right(None)
+    with side:
+        return both, x @ rows.T
+
+
 WAYS = pytest.mark.parametrize(
-    "how", [side_first, main_first, one_module_on_both, from_a_list, through_a_view]
+    "how",
+    [
+        side_first,
+        main_first,
+        one_module_on_both,
+        from_a_list,
+        through_a_view,
+        inside_the_module,
+        returned_by_the_module,
+    ],
 )
 
 
@@ -109,7 +141,9 @@ def train_without_looking(pair, steps):
 def test_a_branch_may_move_to_a_second_stream_at_any_step(how, compiled):
     pair = branching_pair(how)
     torch.compiler.reset()
-    for layer in pair.module.children() if compiled else ():
+    # The compiler does not follow the simulated device from stream to stream.
+    layers = [pair.module.left] if how is inside_the_module else pair.module.children()
+    for layer in layers if compiled else ():
         layer.compile(backend="eager")
     for step in train_without_looking(pair, range(4)):
         if step == 2:
@@ -157,12 +191,8 @@ def test_the_gradients_of_one_bucket_may_arrive_on_two_streams(mode):
 @on_ranks(2, at=["simulated", SIMULATED_GLOO])
 @pytest.mark.parametrize("optimizer", ["sgd", OnTheDefaultStream])
 def test_a_script_that_never_sets_its_device_gets_no_context_on_another(optimizer):
-    pair = Pair(FAST, optimizer)
-    pair.train(1)
-    loss_of(pair.model, rank()).backward()
     with simulated.device.elsewhere():
-        pair.optimizer.step()
-        pair.optimizer.synchronize()
+        Pair(FAST, optimizer).train(2)
     assert not simulated.device.take_problems()
     with simulated.device.elsewhere(), torch.Stream(own_device()):
         pass

@@ -92,6 +92,9 @@ class Backend(dist.ProcessGroup):
     def gather(self, *args):
         return self.host.gather(*args)
 
+    def gather_single(self, *args):
+        return self.host.gather_single(*args)
+
     def scatter(self, *args):
         return self.host.scatter(*args)
 
@@ -157,6 +160,7 @@ class Backend(dist.ProcessGroup):
 
         return self._launch("reduce_scatter", [whole], [result], run)
 
+    @_or_on_host("_allgather_base")
     def all_gather_single(self, whole, own, options):
         assert whole.numel() == self.size() * own.numel() and whole.dtype == own.dtype
 

@@ -81,6 +81,7 @@ def load():
     )
     torch._register_device_module(NAME, module)
     module.default_generators = [generator := torch.Generator(NAME)]
+    torch._C._sim_hasPrimaryContext = lambda index: index == 0
     _operators.impl("native_dropout", _dropout, "PrivateUse1")
     torch.serialization.register_package(
         11,

@@ -16,6 +16,7 @@ before_capture: set[Listener] = set()
 before_replay: set[Listener] = set()
 """Each is given the graph."""
 _held: "weakref.WeakKeyDictionary[Any, list[Tensor]]" = weakref.WeakKeyDictionary()
+"""It has every graph that lives."""
 
 
 def _announce(cls: type, name: str, listeners: set[Listener]) -> None:
@@ -31,20 +32,34 @@ def _announce(cls: type, name: str, listeners: set[Listener]) -> None:
 
 
 @cache
-def _classes(device_type: str) -> tuple[type, ...]:
-    """From the first call on, their graphs tell the listeners."""
+def _follow(device_type: str) -> bool:
+    """Whether the device has graphs. From the first call on, they are known, and tell the listeners."""
     own = getattr(torch.get_device_module(device_type), f"{device_type.upper()}Graph", None)
-    found = tuple(filter(None, [own, own and getattr(torch.accelerator, "Graph", None)]))
-    for cls in found:
+    if own is None:
+        return False
+    classes = tuple(filter(None, [own, getattr(torch.accelerator, "Graph", None)]))
+    for cls in classes:
         _announce(cls, "capture_begin", before_capture)
         _announce(cls, "replay", before_replay)
-    return found
+    if frozen := gc.get_freeze_count():  # Or the search would pass those objects over.
+        gc.unfreeze()
+    _held.update((one, []) for one in gc.get_objects() if issubclass(type(one), classes))
+    if frozen:
+        gc.freeze()
+    before_capture.add(_begin)
+    return True
+
+
+def _begin(graph: Any) -> None:
+    hold(graph, ())
+    # distopt keeps each parameter's node, with the stream of `wrap`. A captured backward may not use that.
+    if override := getattr(torch.autograd.graph, "set_override_stale_capture_stream", None):
+        override(True)
 
 
 def alive(device: torch.device) -> list[Any]:
     """Nothing tells what one of them reads, so it may be any weight."""
-    classes = _classes(device.type)
-    return [one for one in gc.get_objects() if issubclass(type(one), classes)] if classes else []
+    return list(_held) if _follow(device.type) else []
 
 
 def hold(graph: Any, aliases: Iterable[Tensor]) -> None:
@@ -53,7 +68,7 @@ def hold(graph: Any, aliases: Iterable[Tensor]) -> None:
 
 
 def require_no_capture(device: torch.device) -> None:
-    if _classes(device.type) and torch.get_device_module(device).is_current_stream_capturing():
+    if _follow(device.type) and torch.get_device_module(device).is_current_stream_capturing():
         raise DistoptError(
             "A CUDA graph is being captured, and its replays would leave out what distopt does on the host "
             "in backward() and step(). Call those outside the capture. To graph the model's forward and "

@@ -20,13 +20,6 @@ def has_thread(device: torch.device, backend: str) -> bool:
 
 
 @contextlib.contextmanager
-def _on(stream: Any) -> Iterator[None]:
-    """Leaving a stream sets the earlier device again, which would make a context on another rank's GPU."""
-    with torch.accelerator.device_index(stream.device_index), stream:
-        yield
-
-
-@contextlib.contextmanager
 def on_default_stream(device: torch.device) -> Iterator[None]:
     """In order with the current stream, for code that launches there whatever the current stream is."""
     if not hasattr(module := torch.get_device_module(device), "default_stream"):
@@ -37,7 +30,7 @@ def on_default_stream(device: torch.device) -> Iterator[None]:
     default = torch.Stream(own.stream_id, own.device_index, own.device_type)
     current = torch.accelerator.current_stream(device)
     default.wait_event(current.record_event())
-    with _on(default):
+    with default:
         yield
     current.wait_event(default.record_event())
 
@@ -187,6 +180,8 @@ class CommWorker:
 
     @torch.no_grad()
     def _serve(self) -> None:
+        if self.stream is not None:  # A thread begins on the first GPU, and would make a context there.
+            torch.accelerator.set_device_index(self.device)
         while (item := self._queue.get()) is not None:
             if item[0] is None:
                 self._run(*item[1:])
@@ -203,7 +198,7 @@ class CommWorker:
                 work()
                 return
             self._running = task
-            with _on(self.stream):
+            with self.stream:
                 for event in ready:
                     self.stream.wait_event(event)
                 try:

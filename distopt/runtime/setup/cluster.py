@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from distopt import kernels
 from distopt._compat.distributed import nccl_options, timeout_of
+from distopt._compat.ops import current_device_in_use
 from distopt.errors import StrategyError
 from distopt.plan import ITEM_BYTES
 from distopt.strategy import Place
@@ -36,6 +37,9 @@ class Team:
 
 def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
     """Starts the default process group if a launcher has described one and the script has not."""
+    # Streams and events set the current device again and again, which makes a context there.
+    if device.type != "cpu" and not current_device_in_use(device):
+        torch.accelerator.set_device_index(device)
     launched = dist.is_available() and all(
         name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")
     )

@@ -14,13 +14,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from distopt._compat import storage
 from distopt._compat.autograd import as_plain_tensors, in_backward
 from distopt._compat.dispatch import listeners
 from distopt._compat.dtensor import LOCAL
 from distopt._compat.tensors import tensors_in
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.step.waits import GUARDS, cover, expose, release_all, settle_all, settle_params
+from distopt.runtime.step.waits import GUARDS, call_exposed, release_all, settle_all, settle_params
 
 _set_class = vars(object)["__class__"].__set__
 _set_data = cast(Any, Tensor.data).__set__
@@ -58,18 +57,6 @@ def _set_grad(param: Tensor, grad: Tensor | None = None) -> None:
         _GRAD.__set__(param, grad)
 
 
-def _call_exposed(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
-    exposed = expose(tensors)
-    try:
-        result = call()
-        # No guard would see a stream that reads such an alias.
-        if exposed and storage.has_new_alias(tensors_in(result), tensors):
-            settle_params(*tensors)
-        return result
-    finally:
-        cover(exposed)
-
-
 @cache
 def _pending_class(base: type) -> type:
     @torch.compiler.disable
@@ -82,7 +69,7 @@ def _pending_class(base: type) -> type:
             with as_plain_tensors():
                 return func(*args, **(kwargs or {}))
 
-        return _call_exposed(tensors, call) if tensors else call()
+        return call_exposed(tensors, call) if tensors else call()
 
     def once_settled(name: str) -> Callable[..., Any]:
         def method(self: Tensor, *args: Any) -> Any:

@@ -22,7 +22,7 @@ from distopt._compat.autograd import (
 )
 from distopt._compat.dtensor import local_tensor
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.step.waits import await_params, cover, expose, settle_all, settle_params
+from distopt.runtime.step.waits import await_params, call_exposed, settle_all, settle_params
 
 
 class _WaitingTable(dict[str, Any]):
@@ -71,15 +71,13 @@ class Gate:
     def _enter(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return call(*args, **kwargs)
-        exposed = expose(self._params)
-        if self.parts is not None:
-            self._open_table()
-            for part in self.parts:
-                part.open()
-        try:
+        await_params(*self._params)
+        if self.parts is None:
             return call(*args, **kwargs)
-        finally:
-            cover(exposed)
+        self._open_table()
+        for part in self.parts:
+            part.open()
+        return call_exposed(self._params, partial(call, *args, **kwargs))
 
     def _open_table(self) -> None:
         own, table, self._table = vars(self._module), self._table, None

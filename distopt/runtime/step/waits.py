@@ -7,10 +7,13 @@ stream wait, and keeps the guard for a reader on another stream. On a CPU every 
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from distopt._compat.storage import has_new_alias
+from distopt._compat.tensors import tensors_in
 
 
 class Guard(Protocol):
@@ -49,16 +52,23 @@ def settle_params(*tensors: Tensor) -> None:
 
 
 @torch.compiler.disable
-def expose(tensors: list[Tensor]) -> list[Callable[[], None]]:
-    """For a reader on the current stream. Afterwards, give the result to `cover`."""
+def _expose(tensors: list[Tensor]) -> list[Callable[[], None]]:
     await_params(*tensors)
-    return [undo for guard, tensor in _guards(tensors) if (undo := guard.expose(tensor))]
+    return [cover for guard, tensor in _guards(tensors) if (cover := guard.expose(tensor))]
 
 
-@torch.compiler.disable
-def cover(exposed: list[Callable[[], None]]) -> None:
-    for undo in exposed:
-        undo()
+def call_exposed(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+    """Call an operator, or compiled code, which reads these on the current stream and needs plain tensors."""
+    covers = _expose(tensors)
+    try:
+        result = call()
+        # No guard would see a stream that reads such an alias.
+        if covers and has_new_alias(tensors_in(result), tensors):
+            settle_params(*tensors)
+        return result
+    finally:
+        for cover in covers:
+            cover()
 
 
 def _for_all(way: str) -> Callable[..., None]:

@@ -51,14 +51,23 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
     delete static_cast<Clock*>(*event);
     *event = new Clock(record_event(on.id()));
-    static_cast<Clock*>(*event)->captured = capturing;
+    static_cast<Clock*>(*event)->captured = isStreamCapturing(on);
+    setDevice(getDevice());  // As up to torch 2.14.
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
   void block(void* event, const c10::Stream& on) const override {
     if (!event) return;
-    TORCH_CHECK(!capturing || static_cast<Clock*>(event)->captured, "A graph may not wait for work outside it.");
+    if (static_cast<Clock*>(event)->captured && capturing) {
+      TORCH_CHECK(on.id() || isStreamCapturing(on), "The default stream may not wait for a capture.");
+      capturing->streams.insert(on.id());
+    } else {
+      TORCH_CHECK(!isStreamCapturing(on), "A graph may not wait for work outside it.");
+    }
+    setDevice(getDevice());
     wait_on_stream(on.id(), *static_cast<Clock*>(event));
   }
+  // Older releases of torch do not ask.
+  bool isStreamCapturing(const c10::Stream& on) const { return capturing && capturing->streams.contains(on.id()); }
   bool queryEvent(void* event) const override {
     TORCH_CHECK(!capturing, "An event may not be queried while a graph is captured.");
     std::lock_guard lock(state_mutex);

@@ -80,7 +80,7 @@ inline Tensor copy(const Tensor& source, const Tensor& target, bool non_blocking
   note_access(source, false, "copy_");
   note_access(target, true, "copy_");
   // From memory that is not pinned, CUDA takes the values before it returns.
-  Tensor from = source.is_cpu() ? source.clone() : on_host(source), to = on_host(target);
+  Tensor from = source.is_cpu() && !source.is_pinned() ? source.clone() : on_host(source), to = on_host(target);
   launch([from, to] { to.variable_data().copy_(from); });
   if (source.is_cpu() != target.is_cpu() && !non_blocking) wait_on_host(record_event(current_stream));
   return target;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <vector>
 
@@ -41,6 +42,7 @@ inline thread_local int current_stream = 0;
 struct Graph {
   std::vector<Kernel> kernels;
   std::vector<std::function<void()>> accesses;
+  std::set<int> streams{current_stream};  // One joins by waiting for an event of the capture.
 };
 inline Graph* capturing = nullptr;
 
