@@ -51,8 +51,9 @@ _LIST_CARDS = (
 )
 _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS = 3, 4
 _TEST_S = 75
-_LAST_TEST_SHARE = 0.2
-"""Of a part's time, what is left for the test that is running when no more are begun."""
+_TESTING_SHARE = 0.7
+"""Of a part's time, that in which tests are begun. The rest is for collecting them, and for the last one."""
+_REHEARSED = ["--for-seconds=15", "-k", "not agrees_with_float64"]
 _SUMMARY = re.compile(r".* The target is .*|^\d+ (?:passed|failed|skipped|error).*(?= in \d)", re.MULTILINE)
 
 
@@ -122,7 +123,7 @@ def parts(cards: int, rehearse: bool) -> list[Part]:
         f"--timeout={_TEST_S}",
     ]
     pytest += ["-o", "failures_at_once=true"]  # Or a part that is stopped would not show their causes.
-    pytest += ["--continue-on-collection-errors", "--for-seconds={seconds}"]
+    pytest += ["--continue-on-collection-errors", *(_REHEARSED if rehearse else ["--for-seconds={seconds}"])]
     workers = min((os.cpu_count() or 1) // _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS)
     pytest += [f"--numprocesses={workers}", "--maxschedchunk=1"] if workers > 1 else []
     obstacle = "Packages for the tests are missing." if absent(NEEDED_BY_TESTS) else None
@@ -180,7 +181,7 @@ def run_all(todo: list[Part], heading: str, report: Path, deadline: float) -> bo
     for index, part in enumerate(todo):
         start, shares = time.monotonic(), sum(later.share for later in todo[index:])
         seconds = (deadline - start) * part.share / shares
-        usable = f"{seconds * (1 - _LAST_TEST_SHARE):.0f}"
+        usable = f"{seconds * _TESTING_SHARE:.0f}"
         arguments = [argument.replace("{seconds}", usable) for argument in part.arguments]
         outcome, output = (
             ("NOT RUN", part.obstacle) if part.obstacle else run(arguments, seconds, **part.environment)

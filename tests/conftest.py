@@ -42,7 +42,7 @@ class MostTellingFirst:
     """Runs one case of every test, then a second of each, and so on until the time is up."""
 
     def __init__(self, seconds):
-        self.deadline = time.monotonic() + seconds
+        self.seconds, self.start = seconds, None
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
@@ -56,7 +56,8 @@ class MostTellingFirst:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self):
-        if time.monotonic() > self.deadline:
+        self.start = self.start or time.monotonic()
+        if time.monotonic() > self.start + self.seconds:
             pytest.skip("out of time")
 
 

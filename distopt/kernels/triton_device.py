@@ -372,9 +372,9 @@ def _norm(square: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 def _debias(exponent: tl.tensor) -> tl.tensor:
     """1 / (1 - exp). Near 0 the difference would lose its digits, so there it comes from the series."""
     series = _number(1.0, exponent.dtype)
-    for order in tl.static_range(16 if exponent.dtype == tl.float64 else 9, 1, -1):
+    for order in tl.static_range(13 if exponent.dtype == tl.float64 else 7, 1, -1):
         series = 1 + exponent * series * _number(1 / order, exponent.dtype)
-    difference = tl.where(exponent > -0.5, -exponent * series, 1 - tl.exp(exponent))
+    difference = tl.where(exponent > -0.25, -exponent * series, 1 - tl.exp(exponent))
     return _divide(_number(1.0, exponent.dtype), difference)
 
 

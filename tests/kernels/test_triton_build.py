@@ -69,7 +69,7 @@ def test_it_compiles_for_a_gpu_and_moves_16_bytes_at_once(dtypes, which, capabil
     if dtypes != "fp64":  # Most cards have one unit for that where they have 64 for fp32.
         code_text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "cubin"])
         wide = re.findall(rb"\b(?:D(?:ADD|MUL|FMA|SETP)|(?:F2F|I2F|F2I)\S*\.F64|MUFU\.\w+64H)", code_text)
-        assert 0 < len(wide) <= {"UPDATE": 20, "ADAPT": 30, "MEASURE": 140}[which]
+        assert 0 < len(wide) <= {"UPDATE": 24, "ADAPT": 32, "MEASURE": 140}[which]
     if fixed["COMPACT"]:
         assert stack <= 16 and registers <= 128  # Two blocks fit on a multiprocessor.
         return

@@ -16,8 +16,6 @@ from launch.gpu_report import Part
 from tests import simulated
 from tests.launch.commands import ROOT, call, python
 
-REHEARSAL_S = 300
-
 HANG = """
 import subprocess, sys, time
 print("child", subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid)
@@ -77,7 +75,7 @@ def test_a_fresh_checkout_rehearses_every_part_with_only_what_it_asks_for(tmp_pa
     bare.give(["torch", "triton"])  # A build for CUDA brings the second.
     bare.give(["pydantic"], with_requirements=False)
     assert {"pydantic-core", "pytest", "timm"} <= bare.give_what_it_asks_for(checkout)
-    assert "missing" not in bare.gpu(checkout, "--rehearse", f"--seconds={REHEARSAL_S}")
+    assert "missing" not in bare.gpu(checkout, "--rehearse", "--seconds=3000")
     text = (checkout / "gpu-report.md").read_text(encoding="utf-8")
     assert "its extension was not built" in " ".join(text.split())
     assert len(re.findall(r"^- Tests of .* \d+ passed", text, re.MULTILINE)) == 3

@@ -71,6 +71,8 @@ def load():
         SIMGraph=Graph,
         is_current_stream_capturing=_library.sim_is_capturing,
         get_amp_supported_dtype=lambda: [torch.bfloat16],  # Activation checkpoints ask for it.
+        _initialized=True,
+        device=lambda index: contextlib.nullcontext(),
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,  # Without it, torch 2.9 skips `torch.accelerator.synchronize()`.
         # These are for FSDP.

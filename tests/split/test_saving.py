@@ -79,10 +79,10 @@ def test_state_dicts_are_whole_when_consolidated_and_else_a_ranks_own(layout, tm
     first.optimizer.consolidate_state_dict(to=3)
     whole = everyones(first.optimizer.state_dict() if rank() == 3 else None)[3]
     trained = {key: entry for key, entry in whole["state"].items() if entry}
-    torch.testing.assert_close(trained, first.plain.state_dict()["state"])
+    torch.testing.assert_close(trained, first.plain.state_dict()["state"], check_device=False)
     path = distopt.save(tmp_path, first.model, first.optimizer)
     command("export", path, out := tmp_path / f"out{rank()}")
-    torch.testing.assert_close(torch.load(out / "optimizer.pt")["state"], trained)
+    torch.testing.assert_close(torch.load(out / "optimizer.pt")["state"], trained, check_device=False)
     shards = [torch.load(io.BytesIO(data), weights_only=True) for data in everyones(own.getvalue())]
     for saved in (whole, shards[rank()]):
         second = start(layout, {}, seed=1)

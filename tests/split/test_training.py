@@ -186,7 +186,9 @@ def test_masters_keep_small_steps_of_bf16_parts(layout, precision):
         states = pair.optimizer.state_dict()["state"].values()
         for entry, before, wanted in zip(states, start.parameters(), exact.parameters(), strict=True):
             if before.requires_grad:
-                assert (entry["master_weight"] - wanted).norm() < 0.1 * (wanted - before).norm()
+                assert (entry["master_weight"].to(wanted.device) - wanted).norm() < 0.1 * (
+                    wanted - before
+                ).norm()
 
 
 @pytest.mark.slow

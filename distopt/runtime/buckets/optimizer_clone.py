@@ -196,7 +196,7 @@ class OptimizerClone:
             for group, values in zip(self.groups, self._optimizer.param_groups, strict=True):
                 values["param_names"] = [name for _, name in self._stand_ins[group]]
         self.runs += 1
-        with self._stream():
+        with self.stream():
             result = action(self._optimizer)
         for group, values in zip(self.groups, self._optimizer.param_groups, strict=True):
             self.written[group] = {
@@ -210,7 +210,7 @@ class OptimizerClone:
             member.take_state(self._optimizer.state)
         return result
 
-    def _stream(self) -> AbstractContextManager[None]:
+    def stream(self) -> AbstractContextManager[None]:
         """Some optimizers, such as bitsandbytes', always launch on the default stream."""
         device = self.members[0].context.device
         return contextlib.nullcontext() if is_torchs(self.original) else on_default_stream(device)

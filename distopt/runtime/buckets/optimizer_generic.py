@@ -111,7 +111,8 @@ class GenericBucketOptimizer(Member):
         for slot, stand_in in self.stand_ins.items():
             stand_in.grad = None
             if stand_in.data_ptr() != self._homes[slot].data_ptr():  # It assigned to `.data`.
-                stand_in.data = self._homes[slot].copy_(stand_in)
+                with self.clone.stream():  # That stream may reuse the memory as soon as it is dropped.
+                    stand_in.data = self._homes[slot].copy_(stand_in)
         if moved and self.store.masters is not None:
             self.store.weights.copy_(self.store.masters)
 

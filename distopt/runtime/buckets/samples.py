@@ -23,8 +23,9 @@ def as_integers(flat: Tensor) -> Tensor:
 
 
 def _spread(integers: Tensor, start: int, stop: int) -> Tensor:
-    count = min(_ELEMENTS, stop - start)
-    return integers[start:stop].as_strided((count,), (max(1, (stop - start - 1) // (_ELEMENTS - 1)),))
+    """Always as many, since the ranks' parts of a split tensor may differ in size."""
+    stride = max(0, stop - start - 1) // (_ELEMENTS - 1)
+    return integers[min(start, len(integers) - 1) :].as_strided((_ELEMENTS,), (stride,))
 
 
 def _positions(flat: Tensor, views: list[Tensor]) -> np.ndarray:
@@ -48,7 +49,6 @@ class Sampler:
         self._views = list(chain.from_iterable(views))
         self._names = [name for bucket in buckets for name in bucket.names]
         self._ends = list(accumulate(view.nbytes for view in self._views))
-        self._sum_ends = list(accumulate(view.itemsize for view in self._views))
         self._arrays = None
         if device.type == "cpu":  # There, NumPy's calls cost a fraction of torch's.
             self._arrays = list(map(Tensor.numpy, flats)), list(map(_positions, flats, views))
@@ -72,6 +72,6 @@ class Sampler:
         """The first parameter whose samples differ, or its checksum if those of the `wholes` were taken."""
         (changed,) = np.nonzero(np.frombuffer(before, np.uint8) != np.frombuffer(after, np.uint8))
         if len(changed) and wholes and changed[0] >= self._ends[-1]:
-            return self._names[bisect_right(self._sum_ends, changed[0] - self._ends[-1])]
+            return self._names[bisect_right(self._ends, (changed[0] - self._ends[-1]) * _ELEMENTS)]
         index = bisect_right(self._ends, changed[0]) if len(changed) else len(self._names)
         return self._names[index] if index < len(self._names) else None

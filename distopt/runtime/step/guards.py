@@ -169,10 +169,8 @@ class BucketGuard:
         if GUARDS.get(id(param)) is not self:
             return
         if position < len(self._traps):
-            if _memory(param) != _memory(
-                self._bucket.homes[position]
-            ):  # The reader has given it other memory.
-                self.settle()
+            if _memory(param) != _memory(self._bucket.homes[position]):
+                self.settle()  # The reader has given it other memory.
                 return
             _set_data(param, self._traps[position])
         _set_class(param, _pending_class(self._classes[position]))
