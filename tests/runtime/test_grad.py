@@ -243,13 +243,9 @@ def test_kept_gradients_that_the_ranks_treat_differently_raise(how, mode):
     if "zeroes" in how and own_device().type != "cpu":  # To see zeros there, the host would have to wait.
         if rank() == 1:
             pair.model.zero_grad(set_to_none=False)
-        with pytest.warns(UserWarning, match="drifted apart"):
-            for step in range(4):
-                pair.optimizer.step()
-                pair.optimizer.zero_grad()
-                loss_of(pair.model, step, rank()).backward()
-                torch.accelerator.synchronize()
-        return
+        pair.optimizer.step()  # It counts as an edit, which holds for all ranks.
+        pair.follow([0 * loss_of(pair.reference, 0)])
+        return pair.check()
     with pytest.raises(
         distopt.StrategyError, match="no_sync" if "clips" in how else r"Only rank 1.*weight=0"
     ):

@@ -302,7 +302,7 @@ def noise_of(strategy, source, steps=3):
 @pytest.mark.parametrize("source", ["optimizer", "transform"])
 def test_in_parts_the_noise_is_independent_and_leaves_the_models_generator_alone(source):
     expected = noise_of(MODES["stage1"], source)
-    correlation = expected.corrcoef() - torch.eye(len(expected))
+    correlation = expected.corrcoef() - torch.eye(len(expected), device=expected.device)
     assert correlation.abs().max() < 0.2 and 1 < expected.std() < 1.15
     for strategy in (OVERLAP, FORWARD):
         assert torch.equal(noise_of(strategy, source), expected)
