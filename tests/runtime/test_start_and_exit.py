@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests import simulated
 from tests.launch.commands import ENVIRONMENT, ROOT
 from tests.launch.test_step_benchmark import load
 from tests.ranks import on_ranks, on_simulated, rank
-from tests.runtime.oracle import STAGE_2, Pair, bits, build
+from tests.runtime.oracle import MODES, STAGE_2, Pair, bits, build, loss_of
 from tests.runtime.test_simulated import pair_in
 from tests.simulated import backend
 
@@ -184,3 +185,21 @@ def test_where_the_hosts_name_is_no_use_gloo_takes_the_interface_towards_the_mas
         pytest.skip(obstacle)
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # So that it is restored afterwards.
     assert run_on_ranks(2, train_on_two_hosts) == [False, False]
+
+
+@on_simulated(2)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_dropped_optimizer_leaves_whole_weights_however_late_the_device_is(mode):
+    pair, run = Pair(MODES[mode]), backend.Backend._run
+
+    def late(*args):
+        time.sleep(0.05)
+        run(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend.Backend, "_run", late)
+        loss_of(pair.model, 0, rank()).backward()
+        pair.optimizer.step()
+        del pair.optimizer, pair.original
+    pair.follow(loss_of(pair.reference, 0, other) for other in range(2))
+    pair.check()

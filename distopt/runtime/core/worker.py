@@ -161,9 +161,11 @@ class CommWorker:
             self.let_go(next(iter(self._held)))
 
     def drain(self) -> None:
-        """Let the host wait until the device has run all tasks. After an exception, it soon gives up."""
+        """Let the host wait until the device has run all our work. After an exception, it soon gives up."""
         if self.stream is None:
             return
+        for stream in self.note_stream():  # `step()` launches collectives from these too.
+            self.stream.wait_event(stream.record_event())
         if sys.exc_info()[0] is None and not hasattr(sys, "last_value"):
             self.stream.synchronize()
             return
