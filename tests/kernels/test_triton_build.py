@@ -74,7 +74,8 @@ def test_it_compiles_for_a_gpu_and_moves_16_bytes_at_once(dtypes, which, capabil
         assert stack <= 16 and registers <= 128  # Two blocks fit on a multiprocessor.
         return
     # Registers are given out in eights. With 80, three blocks fit on a multiprocessor; with 88, two.
-    assert stack <= 16 and registers <= (160 if dtypes == "fp64" else 100 if which == "MEASURE" else 88)
+    most = 86 if (dtypes, which, capability) == ("fp16 with masters and fp32 gradients", "UPDATE", 90) else 85
+    assert stack <= 16 and registers <= (160 if dtypes == "fp64" else 100 if which == "MEASURE" else most)
     # It writes at least the three kinds of state or, in ADAPT, the weights and SGD's momentum.
     for access, least in (("ld", 4), ("st", 2 if which == "ADAPT" else 3)):
         assert len(re.findall(rf"{access}\.global\.(?:v4\.b32|v2\.b64)", compiled.asm["ptx"])) >= least
