@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import multiprocessing.util
 import sys
 import weakref
 from collections import defaultdict
@@ -15,7 +16,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt._compat import distributed as compat
-from distopt._compat.checkpoint import called_by_dcp
 from distopt.errors import CheckpointError, DistoptError
 from distopt.functional.rules import rule_for
 from distopt.functional.wrapping import find_equivalent, retire_functional
@@ -75,7 +75,6 @@ class DistributedOptimizer(Optimizer):
             key: value for key, value in first.defaults.items() if all(key in o.defaults for o in others)
         }
         self.defaults = common if others else first.defaults
-        self.register_state_dict_post_hook(DistributedOptimizer._export)  # type: ignore[arg-type]
         for original in originals:
             compat.move_hooks(original, self)
             _retire(original)
@@ -83,6 +82,10 @@ class DistributedOptimizer(Optimizer):
         self._built = True
         # Registered now, it runs before the handler that ends the default group, and with it all others.
         atexit.register(_close_at_exit, weakref.ref(engine))
+        # A child of multiprocessing may end without those handlers.
+        engine.on_close(
+            multiprocessing.util.Finalize(None, _close_at_exit, [weakref.ref(engine)], exitpriority=0).cancel
+        )
 
     def __del__(self) -> None:
         # `weakref.finalize` would hold the engine, and so for good a model that refers to this optimizer.
@@ -144,16 +147,14 @@ class DistributedOptimizer(Optimizer):
 
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
-        """This rank's state, by parameter. Its tensors are live, and can be edited in place."""
+        """The whole state, by parameter. Sharded tensors are fetched when their elements are needed."""
         with torch.inference_mode(False):
             return self._engine.live_state()
 
     @state.setter
     def state(self, value: Any) -> None:
         if hasattr(self, "_engine"):
-            raise DistoptError(
-                "The state lives in flat buffers, and cannot be replaced. Use load_state_dict()."
-            )
+            self._engine.replace_state(value)
 
     def backward(self, loss: Tensor, weight: float | Tensor = 1) -> None:
         """Backward of a `loss` that is a mean over `weight` items. The update uses the mean over all items.
@@ -242,30 +243,39 @@ class DistributedOptimizer(Optimizer):
     @torch.inference_mode(False)
     @torch.no_grad()
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Collective. Until the next update, `state_dict()` on the global rank `to` is the whole state."""
-        ranks = self._engine.context.control.group.ranks
-        if to not in ranks:
-            raise DistoptError(f"Rank {to} does not take part in this optimizer. Pass one of {ranks}.")
-        self._engine.consolidate(ranks.index(to))
+        """Until the next update, `state_dict()` on the global rank `to` is a copy in host memory."""
+        group = self._engine.context.control.group
+        if to not in group.ranks:
+            raise DistoptError(f"Rank {to} does not take part in this optimizer. Pass one of {group.ranks}.")
+        self._engine.consolidate(here=group.ranks[group.rank] == to)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state; never communicates. If that is a shard, a plain optimizer refuses to load it."""
-        with self._engine.saving(), torch.inference_mode(False):
-            return super().state_dict()
+        """The whole state, as torch.optim has it. Not collective: one rank alone may read or save it."""
+        return self._hooked(self._engine.state_dict)
 
-    def _export(self, packed: dict[str, Any]) -> dict[str, Any]:
-        return self._engine.export(packed, portable=called_by_dcp())
+    def local_state_dict(self) -> dict[str, Any]:
+        """This rank's shard, which only the same rank of a like job can load. Never communicates."""
+        return self._hooked(self._engine.local_state_dict)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _hooked(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        before, after = compat.hooks_around(self, "state_dict")
+        for hook in before:
+            hook(self)
+        state_dict = make()
+        for hook in after:
+            state_dict = hook(self, state_dict) or state_dict
+        return state_dict
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a whole state, as torch.optim saves it, or this rank's own shard. Never communicates."""
-        before, after = compat.load_hooks(self)
+        """On every rank: load a whole state, as torch.optim saves it, or this rank's own shard."""
+        before, after = compat.hooks_around(self, "load_state_dict")
         for hook in before:
             state_dict = hook(self, dict(state_dict)) or state_dict
-        self._engine.synchronize()
-        self._engine.state.load_state_dict(state_dict)
-        self._engine.overwritten()
+        self._engine.load_state_dict(state_dict)
         for hook in after:
             hook(self)
 
@@ -277,8 +287,8 @@ class DistributedOptimizer(Optimizer):
 
     def __getstate__(self) -> NoReturn:
         raise CheckpointError(
-            "A DistributedOptimizer cannot be pickled or copied. Use distopt.save(), or call "
-            "consolidate_state_dict() on every rank, and save the first rank's state_dict()."
+            "A DistributedOptimizer cannot be pickled or copied. Save its state_dict(), or use "
+            "distopt.save()."
         )
 
 

@@ -30,6 +30,7 @@ NEEDED = [
     "click",
     "rich",
     "universal-pathlib",
+    "typing-extensions",
     "xxhash",
 ]
 NEEDED_BY_TESTS = ["pytest", "pytest-timeout", "pytest-xdist", "cloudpickle", "hypothesis"]
@@ -42,6 +43,7 @@ TEST_FILES = {
     "kernels": "kernels: triton agreement",
     "training and checkpoints": """runtime: parity random_late random random_loops random_habits
         random_compress loop stock_loops grad accumulate precision ema monitor groups weight_edits state_edits
+        whole_grads fetch buffers random_operators
         any_optimizer optimizer_habits own_methods; checkpoint: resume state_dict groups; functional: wrap;
         split: training saving experts random""",
 }

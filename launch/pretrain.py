@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 launch/pretrain.py [--without-distopt] [--out FILE]
 
-Two lines are distopt's, and are marked. With them and without, the losses are the same, and either run can
+One line is distopt's, and is marked. With it and without, the losses are the same, and either run can
 resume from the other's file.
 """
 
@@ -20,7 +20,7 @@ from distopt.demo.model import GPT, next_token_loss
 from distopt.demo.text import Corpus
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--without-distopt", action="store_true", help="leave out the two lines")
+parser.add_argument("--without-distopt", action="store_true", help="leave out that line")
 parser.add_argument("--strategy", default="fast", help="a preset or a file")
 parser.add_argument("--steps", type=int, default=200, help="updates in all")
 parser.add_argument("--stop-at", type=int, help="end early, after this many")
@@ -83,11 +83,8 @@ for step in range(done + 1, last + 1):
     scaler.update()
     optimizer.zero_grad(set_to_none=True)
 
-if args.out:
-    if not args.without_distopt:
-        optimizer.consolidate_state_dict()  # The one further call, on every rank, since the state is sharded.
-    if rank == 0:
-        parts = {"model": gpt, "optimizer": optimizer, "scaler": scaler}
-        torch.save({name: part.state_dict() for name, part in parts.items()} | {"done": last}, args.out)
+if args.out and rank == 0:
+    parts = {"model": gpt, "optimizer": optimizer, "scaler": scaler}
+    torch.save({name: part.state_dict() for name, part in parts.items()} | {"done": last}, args.out)
 dist.barrier()
 dist.destroy_process_group()

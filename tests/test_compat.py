@@ -20,7 +20,6 @@ PROBED = {"_ExcludeDispatchKeyGuard", "_dispatch_get_all_op_names", "_dispatch_k
 PROBED |= {"_opname", "_timeout", "_fsdp_param_groups"}
 # Only an instance has these, and wrap() fails on them while it still only looks, or does not use them.
 OF_INSTANCES = {"_buffers", "_modules", "_c", "_type", "_scale", "_schema", "_op_dk", "_StorageInfo"}
-OF_INSTANCES |= {"_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"}
 OF_INSTANCES |= {"_opt_called", "_wrapped_by_lr_sched", "_mark_step_if_lazy"}
 
 

@@ -2,9 +2,10 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,23 +90,17 @@ def before_compiling(function: Callable[..., None]) -> None:
         torch._dynamo.callback_handler.register_start_callback(function)
 
 
-def is_compiled(module: torch.nn.Module) -> bool:
-    """Whether it has had `module.compile()`, or is the result of `torch.compile(module)`."""
-    return vars(module).get(CALL_IN_PLACE) is not None or "dynamo_ctx" in vars(module)
-
-
-CALL_IN_PLACE = "_compiled_call_impl"
-"""If a module has it, a call runs that in place of `own_call`. Copies and pickles leave it out."""
 PARAMETERS = "_parameters"
-own_call: Callable[[torch.nn.Module], Callable[..., object]] = attrgetter("_call_impl")
 
 
 version: Callable[[Tensor], int] = attrgetter("_version")
 """Counts a tensor's in-place changes."""
 
 
-def tensor_without_storage(cls: type, shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Tensor:
-    return Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=like.dtype, device=like.device)
+def tensor_without_storage(cls: type, like: Tensor, device: torch.device, **options: Any) -> Tensor:
+    """`like` may be a meta tensor."""
+    options |= {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
+    return Tensor._make_wrapper_subclass(cls, like.shape, device=device, **options)
 
 
 def as_plain_tensors() -> AbstractContextManager:
@@ -115,4 +110,3 @@ def as_plain_tensors() -> AbstractContextManager:
 
 no_torch_function = torch._C._disabled_torch_function_impl
 zero_many = torch.ops.aten._foreach_zero_.default
-can_swap_data = torch.ops.aten._has_compatible_shallow_copy_type.default

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,8 +30,15 @@ COPIES = (_aten.detach.default, _aten.clone.default, _aten._to_copy.default, _at
 """The operations with which it stages a tensor."""
 
 
-def called_by_dcp() -> bool:
-    """Whether `get_state_dict`, `dcp.save`, `dcp.load` or their like is among the callers.
+class Wanted(NamedTuple):
+    """The options with which torch.distributed.checkpoint asks for a state dict."""
+
+    full: bool = False
+    flat: bool = False
+
+
+def called_by_dcp() -> Wanted | None:
+    """If `get_state_dict`, `dcp.save`, `dcp.load` or their like is among the callers, what that wants.
 
     This is the one place where distopt reads the stack. Those functions call plain `state_dict()` and pass no
     sign of themselves, yet they need another layout than `torch.save` does: they take plain tensors under one
@@ -41,7 +48,10 @@ def called_by_dcp() -> bool:
     frame = inspect.currentframe()
     while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_PACKAGE):
         frame = frame.f_back
-    return frame is not None
+    if frame is None:
+        return None
+    options = frame.f_locals.get("info") if frame.f_code.co_name == "_get_optim_state_dict" else None
+    return Wanted(options.full_state_dict, options.flatten_optimizer_state_dict) if options else Wanted()
 
 
 def metadata_of(index: Mapping[str, Any]) -> Any:

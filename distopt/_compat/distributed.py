@@ -86,6 +86,24 @@ def new_named_group(
     return group
 
 
+def new_hidden_gloo(name: str, rank: int, size: int, timeout: timedelta, lazy: bool) -> Any:
+    """A group for sends and receives, which outlasts `destroy_process_group`."""
+    gloo: Any = dist.ProcessGroupGloo
+    options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    device = gloo.create_device(interface=interface, lazy_init=lazy) if interface else None
+    options._devices, options._timeout = [device or gloo.create_default_device(lazy)], timeout
+    options._threads = 0  # Those run collectives only.
+    # A lazy group reads the store later, when another thread may be waiting in the default one.
+    store = default_store().clone() if lazy else default_store()  # type: ignore[attr-defined]
+    return gloo(dist.PrefixStore(name, store), rank, size, options)
+
+
+def gloo_back_ends() -> list[Any]:
+    """Of all groups that torch.distributed knows."""
+    found = [group._get_backend(device) for group in c10d._world.pg_map for device in group._device_types]
+    return [one for one in found if isinstance(one, dist.ProcessGroupGloo)]
+
+
 def default_store() -> dist.Store:
     return c10d._get_default_store()
 
@@ -147,12 +165,9 @@ def move_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> 
             hooks.clear()
 
 
-def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable], list[Callable]]:
-    """The hooks to run before and after `load_state_dict`."""
-    before, after = (
-        optimizer._optimizer_load_state_dict_pre_hooks,
-        optimizer._optimizer_load_state_dict_post_hooks,
-    )
+def hooks_around(optimizer: torch.optim.Optimizer, method: str) -> tuple[list[Callable], list[Callable]]:
+    """The hooks to run before and after `state_dict` or `load_state_dict`."""
+    before, after = (getattr(optimizer, f"_optimizer_{method}_{when}_hooks") for when in ("pre", "post"))
     return list(before.values()), list(after.values())
 
 

@@ -18,6 +18,7 @@ FOREACH = {
     _aten._foreach_clamp_max_: _aten.clamp_max_,
 }
 """Each operator on a list, with the one that it applies to each tensor."""
+TO_COPY = _aten._to_copy.default
 UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
 
 

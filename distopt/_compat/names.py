@@ -28,13 +28,16 @@ AT_IMPORT = [
     *_each("torch.utils._foreach_utils:", "_foreach_supported_types _get_fused_kernels_supported_devices"),
     *_each("torch.utils._pytree:", "tree_leaves tree_map tree_map_with_path"),
     "torch.utils._python_dispatch:TorchDispatchMode",
+    "torch._dynamo.eval_frame:skip_code",
 ]
 IN_USE = [
     *_each("torch._C:", "_current_autograd_node _current_graph_task_id DisableTorchFunctionSubclass"),
     *_each("torch._C:", "_dispatch_has_kernel_for_dispatch_key _dispatch_key_for_device _has_storage"),
     *_each("torch._C:", "_pop_torch_dispatch_stack _push_on_torch_dispatch_stack"),
+    *_each("torch._C:", "_set_throw_on_mutable_data_ptr"),
+    *_each("torch.distributed:ProcessGroupGloo._Options.", "_devices _threads"),
     *_each("torch:Tensor.", "_indices _make_wrapper_subclass _version"),
-    *_each("torch:UntypedStorage.", "_cdata _share_cuda_"),
+    *_each("torch:UntypedStorage.", "_cdata _get_shared_fd _share_cuda_"),
     *_each("torch:nn.Module.", "_call_impl _compiled_call_impl"),
     *_each("torch.autograd:", "Variable._execution_engine _profiler_enabled profiler._is_profiler_enabled"),
     *_each("torch.distributed.distributed_c10d:", "_abort_process_group _new_process_group_helper"),

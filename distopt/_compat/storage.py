@@ -1,6 +1,9 @@
 """Who else holds a tensor's memory, and how to take that memory back from them."""
 
+import contextlib
 import gc
+import os
+import socket
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -67,6 +70,14 @@ def _share_part(part: Any, whole: UntypedStorage, start: int) -> tuple[Any, ...]
 def is_in_another_process(storage: UntypedStorage) -> bool:
     """Whether it may be, as after `share_memory_()` or a multiprocessing queue."""
     return storage.device.type == "cpu" and storage.is_shared() and not hasattr(storage, _EVICTED)
+
+
+def shared_file(storage: UntypedStorage) -> tuple[str, int, int] | None:
+    """What stands for the memory of `share_memory_()` in every process. A mapped checkpoint has none."""
+    with contextlib.suppress(RuntimeError, OSError):
+        status = os.fstat(storage._get_shared_fd())  # type: ignore[attr-defined]
+        return socket.gethostname(), status.st_dev, status.st_ino
+    return None
 
 
 def evict(storage: UntypedStorage) -> bool:

@@ -137,7 +137,7 @@ class Contents:
             buffers, rest = state.split()
             for field, flat in buffers.items():
                 key = f"{STATE}{name}.{field}"
-                column = flat.column if isinstance(flat, Coded) else None
+                column = flat.source if isinstance(flat, Coded) else None
                 # The groups of a part that was cut from a tensor are not the whole's, so that is decoded.
                 if (
                     isinstance(column, StateColumn)

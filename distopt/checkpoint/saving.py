@@ -126,6 +126,7 @@ def _save(
 def _require_no_gradients(engine: Engine) -> None:
     """A resumed run would lack them."""
     engine.state.require_closed_window("distopt.save()")
+    engine.require_no_extras()
     if engine.state.has_gradients():
         raise CheckpointError(
             "A backward has run since the last update, and its gradients are no part of a checkpoint. Before "

@@ -82,7 +82,7 @@ class CompactUpdate(Update):
             batch.steps.append(entry["step"])
             compact.origins.append(origin(str(self._positions.get(id(param), 0))))
             for name in self.names:
-                column = entry[name].column
+                column = entry[name].source
                 batch.state[name].append(column.stored)
                 if column.scales is not None:
                     compact.scales.setdefault(name, []).append(column.scales)

@@ -20,7 +20,7 @@ from distopt.errors import CheckpointError, DistoptError
 from distopt.integrations import _lightning, _shared
 from distopt.meta import Job
 from distopt.optimizer import DistributedOptimizer, engine_of
-from distopt.runtime import Disagreement, Source
+from distopt.runtime import Disagreement, Op, Source
 from distopt.strategy import Strategy
 from distopt.wrapping import wrap
 
@@ -132,7 +132,7 @@ class TrainerStrategy(DDPStrategy):
         return self.precision_plugin.post_backward(loss, module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Collective. The whole state on the first rank, in torch.optim's layout."""
+        """The whole state, in torch.optim's layout. It is fetched by the rank that saves it."""
         optimizer = self._package.without_proxy(optimizer)
         if optimizer in self._final_states:
             return self._final_states[optimizer]
@@ -141,13 +141,19 @@ class TrainerStrategy(DDPStrategy):
                 "fit() ended in an exception, and the optimizer's state went with it. Save it earlier, with "
                 "ModelCheckpoint(save_on_exception=True), or pass weights_only=True."
             )
-        try:
-            return super().optimizer_state(optimizer)
-        except Disagreement:
-            if not self._trainer.interrupted:
-                raise
-        # The exception was this rank's alone. Now the others have one too, and come here to save.
-        return super().optimizer_state(optimizer)
+        if self._trainer.interrupted and isinstance(optimizer, DistributedOptimizer):
+            # If only this rank has an exception, the first meeting gives the others one, and they save too.
+            with contextlib.suppress(Disagreement):
+                return self._saved_together(optimizer)
+            return self._saved_together(optimizer)
+        return optimizer.state_dict()
+
+    @staticmethod
+    def _saved_together(optimizer: DistributedOptimizer) -> dict[str, Any]:
+        with engine_of(optimizer).collective(Op.SAVE):
+            pass
+        optimizer.consolidate_state_dict()  # The other ranks are about to end with an exception.
+        return optimizer.state_dict()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._wrap_new_optimizers()

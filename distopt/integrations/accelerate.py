@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import accelerate  # type: ignore[import-untyped]
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
-from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -52,7 +51,6 @@ class _Prepared(AcceleratedOptimizer):
         # `wrap` has put the state on the parameters' device.
         super().__init__(wrap(model, originals, strategy), device_placement=False, scaler=scaler)
         self._originals, self._served = originals, _ids(model.parameters())
-        self._whole: dict[str, Any] | None = None
         self._is_accelerate_prepared = True
         _open.add(self)
 
@@ -60,9 +58,6 @@ class _Prepared(AcceleratedOptimizer):
     def step_was_skipped(self) -> bool:
         last = self.optimizer.last_step
         return super().step_was_skipped or (bool(last.weight) and not last.applied)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._whole or super().state_dict()
 
 
 class DistoptAccelerator(accelerate.Accelerator):
@@ -237,29 +232,6 @@ class DistoptAccelerator(accelerate.Accelerator):
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DistoptError("join_uneven_inputs() needs DDP. Leave `even_batches` on, and remove this call.")
-
-    @contextlib.contextmanager
-    def _whole_state(self, on_each_node: bool) -> Iterator[None]:
-        """Inside, `state_dict()` is whole on the ranks that write it. Collective under `sharded`."""
-        sharded = self._optimizers if self._chain.policy.ownership.sharded else []
-        writers = [0]
-        if sharded and on_each_node:
-            writers = gather_object([self.process_index] if self.is_local_main_process else [])
-        try:
-            for prepared in sharded:
-                for writer in writers:
-                    prepared.optimizer.consolidate_state_dict(to=writer)
-                    if writer == self.process_index:
-                        prepared._whole = prepared.optimizer.state_dict()
-            yield
-        finally:
-            for prepared in sharded:
-                prepared._whole = None
-
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """As Accelerate's, and the same files. Call it on every rank."""
-        with self._whole_state(self.project_configuration.save_on_each_node):
-            return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, map_location: str | None = None, **kwargs: Any) -> None:
         # On the host by default, since a device may have room for its shard only.

@@ -167,10 +167,5 @@ class DistoptStrategy(DDPStrategy):
         return norm
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Under `sharded` this is collective, and only the first rank gets the state."""
-        if (
-            isinstance(optimizer, DistributedOptimizer)
-            and not _shared.chain_of(optimizer).policy.ownership.sharded
-        ):
-            return optimizer.state_dict()
-        return super().get_optimizer_state(optimizer)
+        """Lightning would have the first rank gather a copy, which saving does not need."""
+        return optimizer.state_dict()

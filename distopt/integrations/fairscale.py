@@ -153,7 +153,7 @@ class _Local(KernelOptimizer):
 
 
 class _OSS(OSS):
-    """Its state dict is that of `wrap`, consolidated."""
+    """Its state dict is that of `wrap`."""
 
     optim: _Local
     _all_states: list[dict[str, Any]]
@@ -225,7 +225,7 @@ class _OSS(OSS):
         """Every rank checks every entry, so all reach the same verdict. Returns its step count."""
         if any(isinstance(value, Shard) for value in entry.values()):
             raise CheckpointError(
-                "This state dict is one rank's shard. Call consolidate_state_dict() before saving it."
+                "This state dict is one rank's shard. Save state_dict(), and not local_state_dict()."
             )
         saved = bool(progress.get("lr_in_momentum") or group.get("lr_in_momentum"))
         if entry.get("momentum_buffer") is not None and saved != self._lr_in_momentum:

@@ -18,10 +18,9 @@ from distopt.strategy.resolution import overridden
 __all__ = ["DistoptTrainer"]
 
 _TESTED = ("4.57.1", "5.27.1")
-# No callback can take the place of the last three: they read and write the optimizer's files.
+# No callback can take the place of the last two: they read the optimizer's files.
 _OVERRIDDEN = (
     "create_accelerator_and_postprocess",
-    "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
     "_load_scaler",
 )
@@ -74,11 +73,11 @@ class DistoptTrainer(transformers.Trainer):
             )
         _shared.require_clipping_fits(chain, "max_grad_norm", args.max_grad_norm)
         saves_on_signal = getattr(args, "enable_jit_checkpoint", False)  # New in transformers 5.
-        if saves_on_signal and (chain.policy.ownership.sharded or chain.policy.schedule.fixed_in_backward):
+        if saves_on_signal and chain.policy.schedule.fixed_in_backward:
             raise chain.job.refusal(
-                "sharded" if chain.policy.ownership.sharded else "overlap",
-                "with enable_jit_checkpoint, each rank saves when its own timer ends, and this needs all of "
-                "them to save between the same two updates. Turn that off, and use save_steps.",
+                "overlap",
+                "with enable_jit_checkpoint, the Trainer may save between backward and step(), when `into: "
+                "backward` has made half of the update. Use `overlap: {into: auto}`, or save_steps.",
             )
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -93,10 +92,6 @@ class DistoptTrainer(transformers.Trainer):
         output = super().train(*args, **kwargs)
         self.accelerator._synchronize()
         return output
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with self.accelerator._whole_state(self.args.save_on_each_node):
-            super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The Trainer would put the whole state on every device, which may have room for its shard only."""

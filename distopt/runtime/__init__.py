@@ -33,6 +33,7 @@ from distopt.runtime.backward.ddp_hook import CommHook, has_foreign_hook
 from distopt.runtime.buckets.optimizer_attributes import REPLACED, attributes, own_methods
 from distopt.runtime.buckets.optimizer_clone import step_takes
 from distopt.runtime.core.agreement import together
+from distopt.runtime.core.boxes import Box, boxes
 from distopt.runtime.core.context import Disagreement, RankContext
 from distopt.runtime.core.header import Op
 from distopt.runtime.core.profiling import Phase, recording
@@ -44,7 +45,7 @@ from distopt.runtime.setup import cluster, layout
 from distopt.runtime.setup.inventory import Inventory, named_parameters, unwrap
 from distopt.runtime.setup.planner import Planner, make_planner
 from distopt.runtime.setup.same_work import Source, agree_on_strategy, require_same_work
-from distopt.runtime.shard import SHARD, Box, Frame, Shard, boxes
+from distopt.runtime.shard import SHARD, Frame, Shard
 from distopt.runtime.state.param_state import SAME_BUILD, ParamState
 from distopt.runtime.state.save import PROGRESS, loose_state, whole_entry
 

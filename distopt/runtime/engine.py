@@ -1,6 +1,7 @@
 """All that the public optimizer, checkpoints and the frameworks' adapters can ask of the runtime."""
 
 import contextlib
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from distopt._compat.checkpoint import called_by_dcp
+from distopt._compat.stand_in import StandIn
+from distopt._compat.tensors import tree_map
 from distopt.errors import CheckpointError, DistoptError
 from distopt.plan import INSTEAD, TOO_LATE, Plan
 from distopt.runtime.backward.backward_pass import BackwardPass, BackwardState
@@ -21,16 +25,15 @@ from distopt.runtime.backward.grad_requests import GradRequests
 from distopt.runtime.backward.hooks import FsdpHooks, Hooks, ModuleHooks, weighted_backward
 from distopt.runtime.buckets import replicas
 from distopt.runtime.buckets.bucket import OptimizedBucket
-from distopt.runtime.buckets.buffers import preserved
-from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.agreement import together
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.header import CALLS, Call, Op, Verdict
 from distopt.runtime.core.progress import Progress, StepResult
 from distopt.runtime.grads import agreement
+from distopt.runtime.grads.wholes import Wholes
 from distopt.runtime.grads.window import AccumulationWindow
 from distopt.runtime.setup.add_param_group import plan_with_group
-from distopt.runtime.setup.aliases import aliases_kept, shared_memory_kept_on_error
+from distopt.runtime.setup.aliases import aliases_kept, shared_memory_kept, shared_memory_kept_on_error
 from distopt.runtime.setup.build import build_program
 from distopt.runtime.setup.inventory import Inventory
 from distopt.runtime.setup.planner import Planner
@@ -38,10 +41,15 @@ from distopt.runtime.setup.wrapped import WRAPPED
 from distopt.runtime.state.live_view import LiveView
 from distopt.runtime.state.optimizer_state import OptimizerState
 from distopt.runtime.state.own_methods import MethodCall
+from distopt.runtime.step.buffer_sync import BufferSync
 from distopt.runtime.step.notices import Notices
 from distopt.runtime.step.stepper import Stepper
 
-_OF_THE_STATE = (Op.SAVE, Op.LOAD, Op.CONSOLIDATE)
+_OF_THE_STATE = (Op.SAVE, Op.LOAD)
+_NOTHING_NEW = (
+    "No rank ran backward, so step() made no update, although `.grad` still has values. Call zero_grad() "
+    "after each update. To step on gradients of your own, assign them: param.grad = tensor."
+)
 
 
 class Engine:
@@ -62,13 +70,15 @@ class Engine:
         self.context, self.inventory = context, inventory
         self.chain, self.model = context.chain, inventory.module
         self._planner, self._comm_hook = planner, comm_hook
-        self.progress, self._view = Progress(context.chain), LiveView()
-        self.notices = Notices(context)
+        self.progress, self._view = Progress(context.chain), LiveView(context)
+        self.notices = Notices(context.rank)
+        self._copy: dict[Any, Any] | None = None
+        """Of the whole state, from `consolidate`."""
         self._closing, self.all_close = contextlib.ExitStack(), False
         while inventory.replaces:
             inventory.replaces.pop().give_way()
         with torch.no_grad(), shared_memory_kept_on_error(inventory.adapters):
-            with context.all_or_nothing():
+            with context.all_or_nothing(), shared_memory_kept(inventory.adapters, context.control):
                 context.transport.prime(context.device)
                 new = self._build(plan, None)
             together(context.control, lambda: self.state.adopt(new))
@@ -80,6 +90,8 @@ class Engine:
             for bucket in new:
                 bucket.store.follow_model()
         self._take_over()
+        self._buffers.defer()
+        self._buffers.watch()
         self._closing.callback(self._release)
         context.waiting.take()
 
@@ -91,22 +103,29 @@ class Engine:
             program, new = build_program(self.context, inventory, self._planner, plan, before)
         self.plan, self._program = plan, program
         self._window = window = AccumulationWindow(self.context, program, self.progress)
-        if earlier is not None:
+        if earlier is None:
+            self._buffers = BufferSync(window, inventory)
+        else:
             self._hooks.close()
             window.gradients.take_over(earlier.gradients)
-        self._stepper = stepper = Stepper(window, inventory)
+        if self.context.ownership.sharded or self.context.split:
+            self.context.shelf.serve()
+        self._buffers.window, wholes = window, Wholes(window)
+        self._stepper = stepper = Stepper(window, inventory, self._buffers)
+        self.state = OptimizerState(window, inventory)
         sections = (
             partial(agreement.consumed_section, window),
             stepper.section,
             partial(agreement.kept_section, window),
             stepper.buffers.section,
             stepper.drift.section,
+            wholes.section,
             self.notices.section,
         )
-        self._coordinator = Coordinator(window, stepper, sections, inventory.ddp is not None)
+        flush, ddp = partial(self._view.flush, self.state), inventory.ddp is not None
+        self._coordinator = Coordinator(window, stepper, wholes, sections, flush, ddp)
         self._backward = BackwardPass(window, self._coordinator, stepper.wait)
-        self._requests = GradRequests(self._backward, self._coordinator, stepper)
-        self.state = OptimizerState(window, inventory)
+        self._requests = GradRequests(self._backward, stepper, wholes)
         return new
 
     def _take_over(self) -> None:
@@ -142,6 +161,12 @@ class Engine:
     def _meet(self, op: Op) -> None:
         self.synchronize()
         self._require_outside_backward(CALLS[op])
+        self._flush()
+        if op is Op.LOAD:
+            extras = self._view.extras(self.state)
+            self._view.let_go()
+            self._view.entries.update(extras)
+        self._window.gradients.inspect()
         self._coordinator.meet(Call(op))
         self.inventory.layout.reshard()
 
@@ -218,7 +243,6 @@ class Engine:
             return stepper.clip(self._coordinator.meet(Call(Op.CLIP)))
 
     def step(self, flush: bool, options: Mapping[str, Any]) -> None:
-        self._view.require_intact()
         with self.context.busy:
             self._inspect("step()")
             if not (flush or self._window.closing):
@@ -232,8 +256,7 @@ class Engine:
         for explain in self._stepper.drift.parted(verdict):
             self._meet(Op.CHECK)
             with self.context.all_or_nothing():
-                warning = explain()
-            warnings.warn(warning, stacklevel=2)
+                complaint = explain()
         if complaint is not None:
             raise DistoptError(complaint)
 
@@ -245,10 +268,11 @@ class Engine:
         self.progress.result.wait_s = self.context.waiting.take()
 
     def _update(self, flush: bool, options: Mapping[str, Any]) -> tuple[Verdict, str | None]:
-        """Also returns what came too late for an update that backward had fixed."""
-        stepper, late = self._stepper, None
+        """Also returns what the update has not taken into account."""
+        stepper, gradients, late = self._stepper, self._window.gradients, None
         self.inventory.layout.reshard()
-        if self._view.edited_too_late():
+        idle = not (flush or gradients.ran or self._window.micro_batches)
+        if self._view.edited_too_late() | self._flush():
             late = "optimizer.state was edited"
         elif options:
             late = f"`{next(iter(options))}` was given"
@@ -256,7 +280,9 @@ class Engine:
         verdict = self._coordinator.meet(Call(Op.UPDATE, hyper))
         stepper.update(hyper, verdict, flush, options)
         if self.progress.result.weight:
-            self._view.hold(None)
+            self._copy = None
+        elif idle and gradients.has_leftovers():
+            complaint = _NOTHING_NEW
         if self.chain.after_update or self.progress.result.is_known:
             self.progress.learn()
         return verdict, complaint
@@ -271,7 +297,7 @@ class Engine:
         window.gradients.inspect()
         between_updates = not (window.micro_batches or window.gradients.weight or window.fixed)
         plan = plan_with_group(self.context, self.inventory, self._planner, group, taker, between_updates)
-        self._view.hold(None)
+        self._copy = None
         with self.context.all_or_nothing():
             new = self._build(plan, window)
             self.state.adopt(new)
@@ -289,7 +315,11 @@ class Engine:
         self.context.require_working()
         probe = self._planner.probes[self.inventory.optimizers.index(original)]
         parts = (self._backward, self._coordinator, self.inventory.groups)
-        return MethodCall(*parts, original, probe, name, lambda: self._view.hold(None))(*args, **kwargs)
+        return MethodCall(*parts, original, probe, name, self._before_own_method)(*args, **kwargs)
+
+    def _before_own_method(self) -> None:
+        self._flush()
+        self._copy = None
 
     # The replicas.
 
@@ -313,7 +343,7 @@ class Engine:
             raise DistoptError(f"The update has begun during backward. Call step() before {call}.")
         with (
             replicas.showing(self.context, self._program, name, self.progress.apart),
-            preserved(self.model),
+            self._buffers.preserved(self.model),
             self._window.suspended(call),
         ):
             try:
@@ -323,41 +353,94 @@ class Engine:
 
     # The state.
 
-    def live_state(self) -> dict[Tensor, Entry]:
+    def _flush(self) -> bool:
+        """Let the buckets have what the user has done to the state."""
+        with torch.inference_mode(False), torch.no_grad():
+            if edited := self._view.flush(self.state):
+                self._copy = None
+        return edited
+
+    def live_state(self) -> dict[Any, Any]:
         self.context.require_working()
         self._backward.await_update()
+        if called_by_dcp():  # It only looks for keys, and later steps need not pay for that.
+            return self.state.entries()
         return self._view.live(self.state, self._window.fixed is not None)
 
-    def consolidate(self, root: int) -> None:
-        with self.collective(Op.CONSOLIDATE):
-            self._window.require_own_weights("saving the state", CheckpointError)
-            self._view.hold(self.state.consolidate(root))
+    def replace_state(self, entries: dict[Any, Any]) -> None:
+        self.live_state()
+        self._view.entries = entries
 
-    def saving(self) -> AbstractContextManager[None]:
-        """Around `state_dict()`."""
-        self._require_idle("state_dict()", CheckpointError)
+    def _require_state(self, call: str) -> None:
+        self._require_idle(call, CheckpointError)
         self.synchronize()
         if self.context.schedule.fixed_in_backward:
-            self._require_outside_backward("state_dict()")
+            self._require_outside_backward(call)
         self.state.require_closed_window("saving the state")
-        self._view.require_intact()
-        return self._view.unseen()
 
-    def export(self, packed: dict[str, Any], portable: bool) -> dict[str, Any]:
-        """Fill a state dict. Unless it is to be `portable`, it is whole if this rank has all the state."""
-        if portable and self._program.sets > 1:
+    def require_no_extras(self) -> None:
+        for key, value in self._view.extras(self.state).items():
+            name = next(iter(value)) if isinstance(key, Tensor) else key
+            raise CheckpointError(
+                f"optimizer.state has the key {name!r}, which is not the optimizer's own, and a checkpoint has "
+                "no place for that. Keep it in a dict that you pass as `extra`, or save state_dict()."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole, unless torch.distributed.checkpoint wants this rank's part."""
+        self._require_state("state_dict()")
+        wanted = called_by_dcp()
+        if wanted and self._program.sets > 1:
             warnings.warn(
                 "torch.distributed.checkpoint takes the weights of all experts of one name for copies, and "
                 "keeps only one. Use distopt.save() and distopt.load().",
                 stacklevel=2,
             )
-        if portable or (self.state.partial and self._view.whole is None):
-            return self.state.export(packed, None)
-        return self.state.export(packed, self._view.whole or self.state.entries())
+        if wanted and wanted.flat and (lost := self.chain.state_dict()):
+            raise CheckpointError(
+                f"With flatten_optimizer_state_dict, torch would not load this strategy's {', '.join(lost)}. "
+                "Leave that option out, or use distopt.save()."
+            )
+        if wanted and not wanted.full:
+            return self._own_state_dict()
+        saved = self.state.state_dict(self._view.whole(self.state), in_groups=bool(wanted))
+        return saved if self._copy is None or wanted else saved | {"state": self._copy}
+
+    def local_state_dict(self) -> dict[str, Any]:
+        self._require_state("local_state_dict()")
+        if any(own.scattered for own in self.state.params()):
+            return self._own_state_dict()
+        return self.state_dict()
+
+    def _own_state_dict(self) -> dict[str, Any]:
+        self._flush()
+        entries = self.state.portable()
+        for key, value in self._view.extras(self.state).items():
+            entries[key] = entries[key] | value if isinstance(key, Tensor) else value
+        return self.state.state_dict(entries, in_groups=True)
+
+    def consolidate(self, here: bool) -> None:
+        def on_host(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return copy.deepcopy(value)
+            return value.on_host() if isinstance(value, StandIn) else value.detach().to("cpu", copy=True)
+
+        self._require_state("consolidate_state_dict()")
+        self._copy = None
+        if here:
+            self._copy = tree_map(on_host, self.state_dict()["state"])
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.synchronize()
+        self._view.load(self.state, state_dict)
+        self._copy = None
 
     def overwritten(self) -> None:
-        """Say that the state has been loaded, so that a consolidated copy is out of date."""
-        self._view.forget()
+        """Say that all ranks are loading the state, after a handshake."""
+        self._copy = None
+        self._view.restart()
+        self._buffers.defer()
+        self._buffers.watch()
 
     # The end.
 
@@ -367,6 +450,8 @@ class Engine:
 
     def close(self) -> None:
         self._closing.close()
+        if self.all_close:
+            self.context.shelf.await_others()
 
     def updates(self, params: set[int]) -> bool:
         return any(id(param) in params for group in self.inventory.groups for param in group["params"])
@@ -397,7 +482,9 @@ class Engine:
                 context.fail(DistoptError("the optimizer was closed during backward"))
             if context.failure is None:
                 pending.wait_for_all()
+                self._window.gradients.let_go()
         finally:
+            self._view.restart()
             context.close(self.all_close)
             pending.release_all()
             if self._backward.reduction is not None:
@@ -409,6 +496,6 @@ class Engine:
             self._window.gradients.lift()
             for param in self._program.params:
                 WRAPPED.pop(id(param), None)
-            self._view = LiveView()
+            self._copy = None
             del self._program, self._window, self._stepper, self._coordinator, self._backward
-            del self._requests, self._hooks, self.state
+            del self._requests, self._hooks, self.state, self._buffers

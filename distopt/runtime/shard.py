@@ -3,20 +3,18 @@
 Saved state dicts name `Shard`, `Mark` and `Extent` by this module, so they stay here for good.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import add
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from distopt._compat import autograd
-from distopt._compat.checkpoint import COPIES, called_by_dcp
+from distopt._compat.checkpoint import COPIES
 from distopt.errors import CheckpointError
-from distopt.runtime.core.tensors import with_own_storage
+from distopt.runtime.core.boxes import Box, boxes
 
 SHARD = "shard"
 MOMENTUM = "momentum_buffer"
@@ -24,13 +22,6 @@ PACKED = "packed"
 """The key of a portable entry that holds all of an unknown optimizer's own state."""
 Frame = tuple[tuple[int, ...], tuple[int, ...]]
 _aten = torch.ops.aten
-pickles = 0
-"""How often a part of a shard has been pickled, as by `torch.save`. It lets a lone saver be warned."""
-
-
-def _note_pickle() -> None:
-    global pickles
-    pickles += not called_by_dcp()
 
 
 @dataclass(frozen=True)
@@ -45,43 +36,9 @@ class Extent:
 
 def _refuse() -> NoReturn:
     raise CheckpointError(
-        "This state dict is one rank's shard, and a plain optimizer needs the whole. Call "
-        "optimizer.consolidate_state_dict() on every rank, and then optimizer.state_dict() on the first."
+        "This state dict is one rank's shard, and a plain optimizer needs the whole. Load each rank's shard "
+        "under the strategy that saved it, and then save optimizer.state_dict(), which is whole."
     )
-
-
-class Box(NamedTuple):
-    """A rectangular part of a tensor, by the index of its first element."""
-
-    offsets: tuple[int, ...]
-    values: Tensor
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
-
-    def moved(self, origin: Sequence[int]) -> "Box":
-        return Box(tuple(map(add, self.offsets, origin)), self.values)
-
-
-def boxes(flat: Tensor, start: int, like: Tensor, limit: float = math.inf) -> Iterator[Box]:
-    """Views of at most `limit` elements that tile `flat`, which is the memory of `like` from `start` on."""
-    shape, strides = like.shape, like.stride()
-    outermost_first = sorted(
-        (dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -strides[dim]
-    )
-    position, stop = start, start + len(flat)
-    while position < stop:
-        room = min(stop - position, limit)
-        offsets = tuple(position // strides[dim] % size if size > 1 else 0 for dim, size in enumerate(shape))
-        sizes = list(shape)
-        for dim in outermost_first:
-            sizes[dim] = 1
-            if position % strides[dim] == 0 and strides[dim] <= room:
-                sizes[dim] = min(int(room // strides[dim]), shape[dim] - offsets[dim])
-                break
-        yield Box(offsets, with_own_storage(flat[position - start :].as_strided(sizes, strides)))
-        position += math.prod(sizes)
 
 
 def write_item(key: str, shape: Sequence[int], box: Box) -> Any:
@@ -121,8 +78,9 @@ class Shard(Tensor):
         strides: Sequence[int],
         frame: Frame | None = None,
     ) -> "Shard":
-        whole = (frame[1], torch.empty(frame[1], device="meta").stride()) if frame else (shape, strides)
-        self: Any = autograd.tensor_without_storage(cls, *whole, local)
+        meta: dict[str, Any] = {"dtype": local.dtype, "device": "meta"}
+        whole = torch.empty(frame[1], **meta) if frame else torch.empty_strided(shape, strides, **meta)
+        self: Any = autograd.tensor_without_storage(cls, whole, local.device)
         self.local, self.start, self.owns, self.frame = local, start, owns, frame
         self._order = tuple(shape), tuple(strides)
         return self
@@ -139,7 +97,6 @@ class Shard(Tensor):
         return Shard(local, self.start, self.owns, *self._order, self.frame)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        _note_pickle()
         arguments = (self.local, self.start, self.owns, *self._order)
         return Shard, (*arguments, self.frame) if self.frame else arguments
 
@@ -194,7 +151,6 @@ class Mark(str):
         _refuse()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        _note_pickle()
         return Mark, (str(self),)
 
     def __deepcopy__(self, memo: Any) -> "Mark":

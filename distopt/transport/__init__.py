@@ -10,6 +10,7 @@ from distopt.transport.control import Control
 from distopt.transport.direct import Direct
 from distopt.transport.group import Group
 from distopt.transport.p2p import PointToPoint
+from distopt.transport.responder import Responder, Send
 from distopt.transport.shared import SharedMemory
 from distopt.transport.spans import Addends, Chunk, Prepared, Spans
 from distopt.transport.steps import Steps, complete
@@ -17,12 +18,15 @@ from distopt.transport.steps import Steps, complete
 __all__ = [
     "Addends",
     "Chunk",
+    "Collective",
     "Control",
     "Direct",
     "Group",
     "Later",
     "Pending",
     "Prepared",
+    "Responder",
+    "Send",
     "SharedMemory",
     "SharedWeights",
     "Spans",

@@ -13,7 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distopt._compat.distributed import LAZY_GLOO, default_store, environment, is_registered, new_named_group
+from distopt._compat.distributed import (
+    LAZY_GLOO,
+    default_store,
+    environment,
+    is_registered,
+    new_hidden_gloo,
+    new_named_group,
+)
 from distopt.errors import CommunicationError
 from distopt.transport import interface
 from distopt.transport.pipes import Pipes
@@ -47,11 +54,19 @@ def _patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def sever(gloo: Any, peers: Sequence[int]) -> None:
+    """Gloo has no abort, but closes all its connections when a receive times out."""
+    for peer in peers:
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
 class Group:
     """The same ranks as a user's group, with connections of their own. `rank` is a position among them.
 
     Without `mesh`, a rank talks to few of the others, so a large Gloo group connects only those that do.
-    `options` are those of the user's NCCL group, and `device` is the model's.
+    `options` are those of the user's NCCL group, and `device` is the model's. A `hidden` group is for
+    Gloo's sends and receives, and torch.distributed does not know of it.
     """
 
     def __init__(
@@ -63,6 +78,7 @@ class Group:
         mesh: bool = True,
         options: Any = None,
         device: torch.device | None = None,
+        hidden: bool = False,
     ) -> None:
         self.ranks, self.rank, self.size = list(ranks), rank, len(ranks)
         self.backend, self.timeout_s, self.options, self.device = backend, timeout_s, options, device
@@ -72,11 +88,11 @@ class Group:
         self.pipes: Pipes | None = None
         if self.size > 1:
             with self.starting():
-                self._create()
-                if self.lazy:
-                    self._greet_neighbours()
+                self._create(hidden)
+                if self.lazy:  # `abort` needs connections to break. These form a ring, so it reaches all.
+                    self.greet((rank - 1) % self.size, (rank + 1) % self.size, _GREETING_TAG)
 
-    def _create(self) -> None:
+    def _create(self, hidden: bool) -> None:
         key, store, timeout = tuple(self.ranks), default_store(), timedelta(seconds=self.timeout_s)
         _created[key] += 1
         name = "distopt-" + hashlib.blake2b(repr((key, _created[key])).encode(), digest_size=8).hexdigest()
@@ -89,7 +105,10 @@ class Group:
             return
         settings = interface.gloo_settings(store, name, self.rank == self.size - 1, timeout)
         with environment(settings | {LAZY_GLOO: str(int(self.lazy))}), _patient_threads():
-            self.handle = new_named_group(self.ranks, self.backend, name, timeout)
+            if hidden:
+                self.handle = new_hidden_gloo(name, self.rank, self.size, timeout, self.lazy)
+            else:
+                self.handle = new_named_group(self.ranks, self.backend, name, timeout)
 
     def part(self, members: slice | Sequence[int]) -> "Group":
         """Collective among those ranks. A group of them that is otherwise like this one."""
@@ -114,13 +133,10 @@ class Group:
                 f"hosts cannot reach each other, name their network interface in {variable}."
             ) from cause
 
-    def _greet_neighbours(self) -> None:
-        """Gives `abort` connections to break. They form a ring, so that it reaches every rank."""
-        tokens, what = torch.zeros(2, device="cpu"), "all ranks to call wrap()"
-        messages = [
-            self.receive(tokens[:1], (self.rank - 1) % self.size, _GREETING_TAG, what),
-            self.send(tokens[1:], (self.rank + 1) % self.size, _GREETING_TAG, what),
-        ]
+    def greet(self, source: int, target: int, tag: int) -> None:
+        """Connects this rank to both."""
+        tokens, what = torch.zeros(2, device="cpu"), "the other ranks to connect"
+        messages = [self.receive(tokens[:1], source, tag, what), self.send(tokens[1:], target, tag, what)]
         for message in messages:
             message.wait()
 
@@ -186,11 +202,8 @@ class Group:
                 if is_registered(handle):  # Or the user has destroyed all groups.
                     handle.abort()
             return
-        # Gloo has no abort, but closes all its connections when a receive times out.
         # A receive would wait for a connection that is not there yet.
-        for peer in list(self._connected) if self.lazy else self.peers():
-            with contextlib.suppress(RuntimeError):
-                handle.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        sever(handle, list(self._connected) if self.lazy else self.peers())
 
     def close(self) -> None:
         """NCCL waits here for the host's other ranks, unless it has been aborted."""
@@ -208,12 +221,15 @@ class Message:
     def __init__(self, group: Group, work: Any, what: str, peer: int | None = None) -> None:
         self.group, self.work, self.what, self.peer = group, work, what, peer
 
-    def wait(self) -> None:
-        """On NCCL and its like, this makes the current stream wait, and not the host."""
+    def wait(self, seconds: float | None = None) -> None:
+        """On NCCL and its like, this makes the current stream wait, and not the host.
+
+        `seconds` take the place of the group's timeout.
+        """
         # A second wait on one of Gloo's sends or receives would wait for another message.
         work, self.work = self.work, None
         if work is not None:
             try:
-                work.wait()
+                work.wait(*([timedelta(seconds=seconds)] if seconds else []))
             except RuntimeError as error:
                 raise self.group.explain(error, self.what, self.peer) from error

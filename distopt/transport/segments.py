@@ -5,11 +5,8 @@ it, through /proc, and it is gone with the last process that maps it, however th
 """
 
 import contextlib
-import ctypes
-import mmap
 import os
 import uuid
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,10 +15,6 @@ import torch
 from torch import Tensor
 
 from distopt.transport.control import Control
-
-_MAP_FIXED = 0x10
-_own: dict[int, tuple[int, int]] = {}
-"""The address and size of each segment that this process has made and still maps, by its descriptor."""
 
 
 class _Address(NamedTuple):
@@ -62,29 +55,6 @@ def _open(address: _Address, size: int) -> Tensor:
         raise OSError(str(error).splitlines()[0]) from error
 
 
-def _remember(address: _Address, segment: Tensor) -> None:
-    descriptor = os.open(address.path, os.O_RDWR)
-    _own[descriptor] = (segment.data_ptr(), len(segment))
-    weakref.finalize(segment.untyped_storage(), _forget, descriptor).atexit = False
-
-
-def _forget(descriptor: int) -> None:
-    del _own[descriptor]
-    os.close(descriptor)
-
-
-def _keep_writes_private() -> None:
-    """What a forked child writes must not reach its parent's weights."""
-    for descriptor, (start, size) in list(_own.items()):
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        place = (ctypes.c_void_p(start), ctypes.c_size_t(size))
-        ctypes.CDLL(None).mmap(*place, access, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, ctypes.c_long(0))
-
-
-if hasattr(os, "memfd_create"):
-    os.register_at_fork(after_in_child=_keep_writes_private)
-
-
 def share(control: Control, size: int, peers: list[int]) -> tuple[dict[int, Tensor], str | None]:
     """Collective. A new segment of this rank's and those of `peers`, and the first problem of any rank."""
     group, what = control.group, "the other ranks' shared memory"
@@ -97,8 +67,6 @@ def share(control: Control, size: int, peers: list[int]) -> tuple[dict[int, Tens
         addresses = control.exchange(address, what)
         try:
             mapped = {rank: _open(addresses[rank], size) for rank in (group.rank, *peers) if addresses[rank]}
-            if address is not None:
-                _remember(address, mapped[group.rank])
         except OSError as error:
             problem = problem or f"rank {group.ranks[group.rank]} cannot open a segment ({error})"
         return mapped, next(filter(None, control.exchange(problem, what)), None)

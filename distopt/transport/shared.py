@@ -17,7 +17,7 @@ from torch import Tensor
 from distopt._compat.tensors import copy_each
 from distopt.errors import CommunicationError
 from distopt.kernels.streaming import copier
-from distopt.transport import segments
+from distopt.transport import forks, segments
 from distopt.transport.base import Later, Pending, SharedWeights
 from distopt.transport.control import Control
 from distopt.transport.direct import Chunks, Direct
@@ -58,6 +58,7 @@ class SharedMemory(Direct):
         mapped, problem = segments.share(self._control, size, group.peers())
         if problem is not None:
             return None
+        forks.protect(mapped[group.rank])
         storages = [mapped[rank].untyped_storage() for rank in (group.rank, *group.peers())]
         result = []
         for (numel, dtype), start in zip(buffers, offsets, strict=True):
@@ -81,6 +82,7 @@ class SharedMemory(Direct):
 
     def _begin(self) -> int:
         """End the last exchange. Returns which of its slots each rank fills in the next."""
+        forks.drop_copies()
         self._unread.wait()
         self._turn = 1 - self._turn
         return self._turn

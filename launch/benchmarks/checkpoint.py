@@ -63,6 +63,14 @@ def trained(
     return model, optimizer
 
 
+def save_on_the_first_rank(model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> None:
+    if dist.get_rank() == 0:
+        with path.open("wb") as stream:
+            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
 def ours(args: argparse.Namespace, folder: Path) -> Actions:
     strategy = {"sharded": {"stage": 2}}
     model, optimizer = trained(
@@ -79,6 +87,10 @@ def ours(args: argparse.Namespace, folder: Path) -> Actions:
 
     yield "distopt: save", lambda: distopt.save(folder, model, optimizer)
     yield "distopt: load", lambda: distopt.load(distopt.latest(folder), model, optimizer)
+    yield (
+        "distopt: `torch.save` on the first rank",
+        lambda: save_on_the_first_rank(model, optimizer, folder / "own.pt"),
+    )
     yield "the disk alone: write as many bytes", write_bytes
     yield (
         "distopt: background save, until it returns",
@@ -94,11 +106,7 @@ def zero(args: argparse.Namespace, folder: Path) -> Actions:
 
     def save() -> None:
         optimizer.consolidate_state_dict()
-        if dist.get_rank() == 0:
-            with (folder / "zero.pt").open("wb") as stream:
-                torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, stream)
-                stream.flush()
-                os.fsync(stream.fileno())
+        save_on_the_first_rank(model, optimizer, folder / "zero.pt")
 
     def load() -> None:
         # With mmap, a rank reads only its own state. It must then copy that, or the file stays in use.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -241,6 +241,27 @@ def _fast_clipped(model: nn.Module) -> Trainer:
     return _ClipsByTorch(model, distopt.wrap(model, torch.optim.AdamW(model.parameters(), **ADAMW), "fast"))
 
 
+class _ClipsByRows(Trainer):
+    """Edits the elements of every gradient, as adaptive clipping does."""
+
+    def learn(self, loss: Tensor) -> None:
+        assert self.optimizer is not None
+        loss.backward()
+        for parameter in self.model.parameters():
+            grad = cast(Tensor, parameter.grad)
+            grad.div_(grad.norm(dim=-1, keepdim=True).div_(0.1).clamp_(min=1))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def _ddp_by_rows(model: nn.Module) -> Trainer:
+    return _ClipsByRows(_in_ddp(model), fused_adamw(model.parameters()))
+
+
+def _fast_by_rows(model: nn.Module) -> Trainer:
+    return _ClipsByRows(model, distopt.wrap(model, torch.optim.AdamW(model.parameters(), **ADAMW), "fast"))
+
+
 @dataclass(frozen=True)
 class Rule:
     """An update rule as distopt takes it: an optimizer, and the stages that go on top."""
@@ -294,6 +315,8 @@ DDP_CLIP = Contender(
 )
 DDP_EXACT_CLIP = Contender("DDP with a float64 norm", partial(ddp_clipped, clip=clip_by_float64_norm))
 FAST_CLIP = Contender("distopt, `fast`, torch's `clip_grad_norm_`", _fast_clipped, "distopt")
+DDP_BY_ROWS = replace(DDP, start=_ddp_by_rows)
+FAST_BY_ROWS = Contender("distopt, `fast`", _fast_by_rows, "distopt")
 DDP_LAMB = Contender("DDP + timm's Lamb", partial(ddp, optimizer=timm_lamb), needs="timm")
 DDP_LARS = Contender("DDP + timm's Lars", partial(ddp, optimizer=timm_lars), needs="timm")
 DDP_SGD = Contender(

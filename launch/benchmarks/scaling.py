@@ -19,6 +19,7 @@ import distopt
 from distopt.meta import Chain
 from distopt.plan import ParamSpec, Plan, Setting
 from distopt.runtime import cluster
+from distopt.runtime.core.shelf import Shelf
 from distopt.runtime.setup import same_work
 from distopt.strategy import Place, resolve
 from distopt.transport import group, tree
@@ -57,9 +58,10 @@ def first_of(size):
     with (
         mock.patch.object(cluster, "find_team", lambda *_: cluster.Team(list(range(size)), 0, size, "gloo")),
         mock.patch.object(same_work, "places", lambda *_: places(size)),
-        mock.patch.object(group.Group, "_create", lambda _: None),
+        mock.patch.object(group.Group, "_create", lambda *_: None),
         mock.patch.object(group, "MESH_RANKS", 1),
-        mock.patch.object(group.Group, "_greet_neighbours", lambda _: None),
+        mock.patch.object(group.Group, "greet", lambda *_: None),
+        mock.patch.object(Shelf, "serve", lambda _: None),
         mock.patch.object(group.Group, "start", start),
         mock.patch.object(tree.Tree, "_combine", combine),
         warnings.catch_warnings(),

@@ -141,6 +141,9 @@ SCENARIOS = {
         CLIP_RULE,
         untimed_oracle=contenders.DDP_EXACT_CLIP,
     ),
+    "edits": Scenario(
+        gpt(64), {"floor": FLOOR, ORACLE: contenders.DDP_BY_ROWS, "fast": contenders.FAST_BY_ROWS}
+    ),
     "lamb": Scenario(
         gpt(64),
         {"floor": FLOOR, ORACLE: contenders.DDP_LAMB} | _ours("stage2", "stage2-forward", rule=LAMB_RULE),

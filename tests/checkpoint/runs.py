@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import distopt
 from tests.places import is_simulated, own_device
 from tests.ranks import rank, world
-from tests.runtime.oracle import FORWARD, OPTIMIZERS, OVERLAP, SMALL_BUCKETS, STAGE_2
+from tests.runtime.oracle import FORWARD, OPTIMIZERS, OVERLAP, SMALL_BUCKETS, STAGE_2, held
 
 SHARDED = {"sharded": True}
 
@@ -175,18 +175,15 @@ class Run:
 
     def everything(self):
         """This rank's weights, state and options, read without any state dict of the optimizer's."""
-        state = {name: self.optimizer.state[param] for name, param in self.module.named_parameters()}
+        own = held(self.optimizer)
+        state = {name: own[param] for name, param in self.module.named_parameters() if param in own}
         state = {name: {k: v for k, v in entry.items() if k != "shard"} for name, entry in state.items()}
         groups = [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
         return copy.deepcopy({"model": dict(self.module.state_dict()), "state": state, "groups": groups})
 
     def whole(self):
-        """On every rank, the model and the consolidated state."""
-        for root in reversed(range(world())):
-            self.optimizer.consolidate_state_dict(root)
-            if root == rank():
-                result = copy.deepcopy(self.optimizer.state_dict())
-        return {"model": copy.deepcopy(dict(self.module.state_dict())), **result}
+        """The model and the whole state."""
+        return copy.deepcopy({"model": dict(self.module.state_dict()), **self.optimizer.state_dict()})
 
 
 def assert_identical(ours, theirs, where=""):

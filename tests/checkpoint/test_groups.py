@@ -53,7 +53,7 @@ def test_each_element_is_written_once_and_loads_into_other_layouts_and_back(setu
 @pytest.mark.parametrize("setup", ["masters", "unknown"])
 def test_state_dicts_resume_by_rank_and_through_torchs_checkpoints(setup, tmp_path):
     first = Run(**SETUPS[setup]).train(2)
-    loop, own = first.loop_state(), through_a_file(first.optimizer.state_dict())
+    loop, own = first.loop_state(), through_a_file(first.optimizer.local_state_dict())
     dcp.save({"optimizer": get_state_dict(first.model, first.optimizer)[1]}, checkpoint_id=tmp_path)
     expected = first.train(1).everything()
 

@@ -1,7 +1,6 @@
 """Signals, lone savers, inference mode, and a last save that fails."""
 
 import contextlib
-import io
 import os
 import random
 import re
@@ -10,13 +9,11 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from functools import partial
 
 import psutil
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 import distopt
 from distopt.checkpoint.contents import Contents
@@ -224,35 +221,6 @@ def test_a_last_background_save_that_fails_unseen_sets_the_exit_status(ending, t
     code, status = ENDINGS[ending]
     output = python("-c", FAILING_SAVE % code, tmp_path, expect=status)
     assert "other handlers ran" in output and ("No space left" in output) == bool(status)
-
-
-@on_ranks(2)
-@pytest.mark.parametrize("mode", ["stage1", "overlap", "forward"])
-@pytest.mark.parametrize("optimizer", ["adamw", "rmsprop"])
-def test_only_a_rank_that_saves_its_shard_alone_is_warned(optimizer, mode, tmp_path):
-    pair = Pair(MODES[mode], UNKNOWN.get(optimizer, optimizer))
-
-    def save():
-        torch.save({"optimizer": pair.optimizer.state_dict()}, io.BytesIO())
-
-    def consolidated():
-        pair.optimizer.consolidate_state_dict()
-        rank() or save()
-
-    ways = {
-        save: False,
-        consolidated: False,
-        lambda: rank() or pair.optimizer.state_dict(): False,
-        lambda: dcp.save({"optimizer": pair.optimizer}, checkpoint_id=tmp_path): False,
-        lambda: rank() or save(): rank() == 0,
-        lambda: None: False,
-    }
-    for index, (way, warns) in enumerate(ways.items()):
-        way()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            pair.train(1, index)
-        assert ["consolidate_state_dict" in str(one.message) for one in caught] == [True] * warns
 
 
 @on_ranks(2)

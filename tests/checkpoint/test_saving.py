@@ -20,7 +20,7 @@ from distopt.checkpoint import places, saving
 from distopt.checkpoint.offline import Opened
 from tests.checkpoint.runs import SETUPS, SHARDED, Run, Zoo, assert_identical, barrier
 from tests.ranks import on_ranks, rank, run
-from tests.runtime.oracle import FORWARD, OVERLAP, Pair, build, loss_of
+from tests.runtime.oracle import FORWARD, OVERLAP, Pair, build, everyones, loss_of
 
 
 def names(root):
@@ -95,7 +95,7 @@ def test_a_rank_that_is_killed_while_saving_leaves_the_previous_checkpoint(victi
     def die():
         first = Run().train(1)
         first.save(tmp_path)
-        expected = first.everything()["model"]
+        expected = everyones(first.everything()["model"])[0]
         if rank() == victim:
             # The first rank dies with everything written, and the second before it writes anything.
             module, name = (saving, "write_parts") if victim else (places, "_sync")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import distopt
-from distopt.runtime.shard import boxes
+from distopt.runtime import boxes
 from tests.checkpoint.runs import APART, MIRROR, SETUPS, SHARDED, Run, Zoo, assert_identical
 from tests.ranks import each_device, on_devices, rank, run, world
 from tests.runtime.oracle import OPTIMIZERS, SMALL_BUCKETS, STAGE_2, Pair, build, everyones, loss_of
@@ -34,24 +34,24 @@ def through_a_file(value):
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
 
 
-def moved(value):
+def moved(value, device="cpu"):
     """What frameworks do to a state dict: rebuild each container, and move each tensor."""
     if isinstance(value, Mapping):
-        return type(value)({key: moved(item) for key, item in value.items()})
+        return type(value)({key: moved(item, device) for key, item in value.items()})
     if isinstance(value, list | tuple):
-        return type(value)(map(moved, value))
-    return value.to(torch.device("cpu")) if isinstance(value, torch.Tensor) else value
+        return type(value)(moved(item, device) for item in value)
+    return value.to(torch.device(device)) if isinstance(value, torch.Tensor) else value
 
 
 @on_devices(2)
 @pytest.mark.parametrize("setup", [*LAYOUTS, *APART])
 def test_each_rank_resumes_from_its_own_state_dict(setup):
     first = Run(**ALL[setup]).train()
-    loop, saved = first.loop_state(), through_a_file(first.optimizer.state_dict())
+    loop, saved = first.loop_state(), through_a_file(first.optimizer.local_state_dict())
     expected = first.train().everything()
 
     second = Run(**ALL[setup])
-    second.optimizer.load_state_dict(moved(second.optimizer.state_dict()))
+    second.optimizer.load_state_dict(moved(second.optimizer.local_state_dict()))
     assert_identical(second.train(6).everything(), expected)
     second.set_loop_state(loop)
     second.optimizer.load_state_dict(copy.deepcopy(saved))
@@ -185,12 +185,10 @@ def test_switching_from_a_sharded_peer_and_back(peer, optimizer):
 @pytest.mark.parametrize("setup", ["stage1", "no-share", "masters", "unknown-sharded", "several"])
 def test_one_ranks_shard_is_never_taken_for_the_whole(setup):
     first = Run(**SETUPS[setup]).train()
-    first.optimizer.consolidate_state_dict()
-    first.train(1)  # With that, the consolidated copy has expired.
-    shard = through_a_file(first.optimizer.state_dict()) if rank() == 0 else None
+    shard = through_a_file(first.optimizer.local_state_dict()) if rank() == 0 else None
     shard = everyones(shard)[0]
     plain = torch.optim.SGD([{"params": group["params"]} for group in first.optimizer.param_groups])
-    with pytest.raises(distopt.CheckpointError, match=r"one rank's shard.*consolidate_state_dict"):
+    with pytest.raises(distopt.CheckpointError, match=r"one rank's shard.*state_dict"):
         plain.load_state_dict(shard)
     if rank() == 1:
         before = first.everything()

@@ -346,7 +346,7 @@ def test_a_resumed_run_equals_an_unbroken_one(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/checkpoints.md", code="consolidate_state_dict(to=0)")
+@runs("docs/checkpoints.md", code="torch.save(optimizer.state_dict()")
 def test_a_consolidated_state_dict(code, tmp_path):
     pair = Pair(OVERLAP, "adam")
     pair.train(2)

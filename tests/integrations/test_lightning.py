@@ -109,7 +109,7 @@ def test_stage_2_holds_no_local_gradient_inside_a_window_unless_it_must(strategy
     def look(trainer, module, *_):
         assert trainer.model is module
         grad = module.net.head.bias.grad
-        seen.append((grad.number in grad.ledger.unreduced, sent["data"]))
+        seen.append((grad.source.number in grad.source.ledger.unreduced, sent["data"]))
 
     with count_sent_bytes() as sent:
         options = {"accumulate_grad_batches": 3, "max_steps": 1}

@@ -102,7 +102,9 @@ def test_stage_2_holds_no_gradient_between_micro_batches(tmp_path):
 
     class Look(TrainerCallback):
         def on_substep_end(self, args, state, control, model, **_):
-            held.extend(param.grad.number in param.grad.ledger.unreduced for param in model.parameters())
+            held.extend(
+                param.grad.source.number in param.grad.source.ledger.unreduced for param in model.parameters()
+            )
 
     ours = trainer(tmp_path, STRATEGIES["stage 2"], init={"callbacks": [Look]}, max_steps=2)
     train(ours)
@@ -270,7 +272,11 @@ def test_contradictions_are_refused_with_the_remedy(tmp_path):
         ({"accumulate": {"steps": 4}}, {}, "set gradient_accumulation_steps=4"),
         ({"optimizer": {"name": "sgd"}}, {}, "TrainingArguments"),
         ({"local_sgd": {"steps": 2}}, {}, r"distopt\.wrap"),
-        *([] if TRANSFORMERS_4 else [({"sharded": True}, {"enable_jit_checkpoint": True}, "save_steps")]),
+        *(
+            []
+            if TRANSFORMERS_4
+            else [({"overlap": True}, {"enable_jit_checkpoint": True, "max_grad_norm": 0}, "save_steps")]
+        ),
         ({}, {"optim": "lomo"}, "Choose another"),
         ({}, {"optim": "galore_adamw_layerwise"}, "Choose another"),
         ({}, {"fsdp": True}, "FSDP is on"),

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distopt
+from distopt.optimizer import engine_of
 from distopt.transport import Group
 from tests.places import CPU, own_device, place
 from tests.ranks import rank, world
@@ -273,6 +274,12 @@ def assert_same_weights(model, reference, **tolerance):
         )
 
 
+def held(optimizer):
+    """The state as this rank holds it: of a sharded tensor, its own elements in a row."""
+    optimizer.synchronize()
+    return engine_of(optimizer).state.entries()
+
+
 def bits(model):
     return b"".join(
         bytes(p.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
@@ -286,9 +293,9 @@ def count_sent_bytes():
     """What this rank sends point to point, as headers ("control") and as tensors ("data")."""
     sent, send = Counter(), Group.send
 
-    def counting(self, tensor, *args):
-        sent["control" if tensor.dtype == torch.uint8 else "data"] += tensor.nbytes
-        return send(self, tensor, *args)
+    def counting(self, tensor, peer, tag, what):
+        sent["control" if tensor.dtype == torch.uint8 or "norm" in what else "data"] += tensor.nbytes
+        return send(self, tensor, peer, tag, what)
 
     with mock.patch.object(Group, "send", counting):
         yield sent

@@ -16,6 +16,7 @@ from tests.runtime.oracle import (
     batch,
     bits,
     build,
+    held,
     loss_of,
 )
 from tests.timm_oracle import timm_optimizer
@@ -80,8 +81,8 @@ def test_an_unknown_optimizers_state_is_dealt_whole():
         build(lambda: nn.Sequential(*(nn.Linear(7, 7, bias=False) for _ in range(6)))),
     )
     pair.step(lambda model, other: model(next(batch(other))).sum())
-    held = [entry["square_avg"].shape for entry in pair.optimizer.state.values() if "square_avg" in entry]
-    assert held == [(7, 7)] * 2
+    count = [entry["square_avg"].shape for entry in held(pair.optimizer).values() if "square_avg" in entry]
+    assert count == [(7, 7)] * 2
 
 
 @on_devices(2)
@@ -265,7 +266,7 @@ def test_matrices_can_be_dealt_by_the_work_of_their_update():
         optimizer = distopt.wrap(model, torch.optim.Muon(model.parameters()), strategy)
         sum(param.sin().sum() for param in model).backward()
         optimizer.step()
-        owned = [param for param in model if "momentum_buffer" in optimizer.state[param]]
+        owned = [param for param in model if "momentum_buffer" in held(optimizer)[param]]
         return sorted(tuple(param.shape) for param in owned), [param.tolist() for param in model]
 
     (by_size, first), (by_compute, second) = trained("size"), trained("compute")

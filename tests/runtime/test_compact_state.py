@@ -14,7 +14,17 @@ import distopt
 from distopt import optim
 from tests.checkpoint.test_format import command
 from tests.ranks import on_ranks, rank, run
-from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, OVERLAP, SMALL_BUCKETS, STAGE_2, bits, everyones
+from tests.runtime.oracle import (
+    FAST,
+    MODES,
+    OPTIMIZERS,
+    OVERLAP,
+    SMALL_BUCKETS,
+    STAGE_2,
+    bits,
+    everyones,
+    held,
+)
 
 INT8, PACKED = {"state": "int8"}, {"master_weights": "packed"}
 # The dtype of the weights, and the block.
@@ -121,12 +131,12 @@ def test_the_plan_counts_what_is_held(precision):
     wanted = {"int8": 2.25, "bf16": 4, "fp32 beside bf16": 8, "int8 with masters": 6.25, "packed": 10}
     per_weight = wanted.get(precision, 4.25)
     assert optimizer.plan.unsharded_state_bytes == per_weight * model.weight.numel()
-    held = 0
-    for value in optimizer.state[model.weight].values():
-        column = getattr(value, "column", None)
+    count = 0
+    for value in held(optimizer)[model.weight].values():
+        column = getattr(value, "source", None)
         parts = [value] if column is None else [column.stored, getattr(column, "scales", None)]
-        held += sum(part.nbytes for part in parts if isinstance(part, torch.Tensor) and part.ndim)
-    assert optimizer.plan.state_bytes == (held, held) and held == per_weight * model.weight.numel() / 2
+        count += sum(part.nbytes for part in parts if isinstance(part, torch.Tensor) and part.ndim)
+    assert optimizer.plan.state_bytes == (count, count) and count == per_weight * model.weight.numel() / 2
 
 
 @on_ranks(2)
@@ -257,7 +267,7 @@ def test_state_dicts_resume_bit_for_bit(mode, optimizer, way, tmp_path):
 @on_ranks(2)
 def test_the_live_state_reads_and_edits_as_fp32():
     whole, sharded = (Run(strategy | {"precision": INT8}).train(0, 2) for strategy in ({}, STAGE_2))
-    mean, part = (each.optimizer.state[each.model["wide"]]["exp_avg"] for each in (whole, sharded))
+    mean, part = (held(each.optimizer)[each.model["wide"]]["exp_avg"] for each in (whole, sharded))
     before = mean.clone()
     assert (mean.dtype, mean.shape) == (torch.float32, (37, 9)) and "tensor(" in repr(mean)
     for value in (mean, part):
@@ -311,6 +321,7 @@ def test_what_cannot_be_compact_is_refused_or_named_in_the_plan():
         for _ in range(3):
             table(torch.tensor([rank(), 40])).square().sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
         results.append(bits(table))
     assert results[0] == results[1]
 

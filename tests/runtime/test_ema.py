@@ -30,6 +30,7 @@ from tests.runtime.oracle import (
     bits,
     build,
     everyones,
+    held,
     loss_of,
 )
 
@@ -191,9 +192,9 @@ def test_it_is_sharded_and_the_update_stays_in_backward():
     loss_of(pair.model, rank()).backward()
     assert bits(pair.module) != before
     pair.optimizer.step()
-    held = sum(entry["distopt_ema"].numel() for entry in pair.optimizer.state.values())
+    count = sum(entry["distopt_ema"].numel() for entry in held(pair.optimizer).values())
     total = sum(param.numel() for param in pair.module.parameters())
-    assert sum(everyones(held)) == total and held < total / 2
+    assert sum(everyones(count)) == total and count < total / 2
     assert pair.optimizer.plan.state_bytes[rank()] == 1.5 * without.optimizer.plan.state_bytes[rank()]
 
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import distopt
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
 from tests.ranks import on_ranks, rank, run, world
-from tests.runtime.oracle import MODES, Pair, loss_of
+from tests.runtime.oracle import MODES, Pair, held, loss_of
 
 
 def die(*_):
@@ -201,7 +201,7 @@ def test_closing_frees_state_threads_sockets_and_shared_memory(mode, transport, 
     before = resources()
     pair = Pair(strategy, "adam")
     pair.train(2)
-    state = weakref.ref(pair.optimizer.state[pair.module.second.weight]["exp_avg"].untyped_storage())
+    state = weakref.ref(held(pair.optimizer)[pair.module.second.weight]["exp_avg"].untyped_storage())
     if how == "close":
         pair.optimizer.close()
     else:
@@ -216,7 +216,7 @@ def test_closing_frees_state_threads_sockets_and_shared_memory(mode, transport, 
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("call", ["consolidate_state_dict", "check_replicas", "ema_weights"])
+@pytest.mark.parametrize("call", ["check_replicas", "ema_weights"])
 def test_a_step_that_needs_no_header_is_missed_at_the_next_call(call):
     pair = Pair(MODES["overlap"] | {"ema": True})
     loss_of(pair.model, rank()).backward()

@@ -105,8 +105,8 @@ def test_stock_grad_scaler_works_on_a_kept_grad(mode):
 
 @on_devices(2)
 @wrappers
-@pytest.mark.parametrize("strategy", CONSUMING, ids=str)
-def test_reading_a_consumed_grad_raises_and_names_the_remedy(strategy, ddp):
+@pytest.mark.parametrize("strategy", [{"overlap": True}, {"accumulate": {"steps": 2}}], ids=str)
+def test_reading_a_gradient_that_is_gone_or_not_there_yet_raises_and_names_the_remedy(strategy, ddp):
     pair = Pair(strategy, model=build(dtype=torch.float32), ddp=ddp)
     loss_of(pair.model, rank()).backward()
     grad = pair.module.head.weight.grad
@@ -119,9 +119,9 @@ def test_reading_a_consumed_grad_raises_and_names_the_remedy(strategy, ddp):
         grad.numpy,
     ]
     for read in reads:
-        with pytest.raises(distopt.DistoptError, match=r"consumed by .*sharded\.stage: 1"):
+        with pytest.raises(distopt.DistoptError, match=r"use `overlap: .into: forward|drop `accumulate`"):
             read()
-    assert "consumed" in repr(grad)
+    assert "cannot be read" in repr(grad)
     assert grad.shape == pair.module.head.weight.shape
 
 
@@ -299,10 +299,10 @@ def test_a_backward_after_one_of_weight_0_does_not_count_the_others_twice(mode):
 
 
 @on_devices(1)
-def test_a_grad_written_in_place_without_a_backward_warns():
+def test_a_grad_written_in_place_without_a_backward_raises():
     pair = Pair()
     loss_of(pair.model, 0).backward()
     pair.optimizer.step()
     pair.module.head.bias.grad.fill_(1)
-    with pytest.warns(UserWarning, match="assign them"):
+    with pytest.raises(distopt.DistoptError, match="assign them"):
         pair.optimizer.step()

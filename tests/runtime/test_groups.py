@@ -21,6 +21,7 @@ from tests.runtime.oracle import (
     assert_same_weights,
     build,
     everyones,
+    held,
     loss_of,
 )
 from tests.runtime.test_compress import train
@@ -37,8 +38,8 @@ MODES = {
 transports = pytest.mark.parametrize("transport", ["auto", "collective"])
 
 
-def held(pair, key="momentum_buffer"):
-    return b"".join(entry[key].cpu().numpy().tobytes() for entry in pair.optimizer.state.values())
+def own_bits(pair, key="momentum_buffer"):
+    return b"".join(entry[key].cpu().numpy().tobytes() for entry in held(pair.optimizer).values())
 
 
 @on_ranks(4)
@@ -49,7 +50,7 @@ def test_groups_match_one_process_and_hold_the_same_shards(mode, transport):
     for optimizer, key, lars in (("sgd", "momentum_buffer", False), ("adamw", "exp_avg", True)):
         pair = Pair(MODES[mode] | clip | {"transport": transport, "lars": lars}, optimizer)
         pair.train(2)
-        shards = everyones(held(pair, key))
+        shards = everyones(own_bits(pair, key))
         assert shards[0] == shards[2] != shards[1] == shards[3]
         assert len(shards[0] + shards[1]) == sum(param.nbytes for param in pair.module.parameters())
 
@@ -186,7 +187,7 @@ def test_traffic_and_state_are_as_planned(extra, ratio):
     across = sum(row[index ^ 2] for index, row in enumerate(everyone)) / sum(map(sum, everyone))
     assert f"{across:.0%} of the traffic is between" in str(plan)
     assert f"{ratio:.2f} times that of DDP" in str(plan)
-    state = [entry[name] for entry in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    state = [entry[name] for entry in held(optimizer).values() for name in ("exp_avg", "exp_avg_sq")]
     assert sum(tensor.nbytes for tensor in state) == plan.state_bytes[rank()]
     assert_replicas_identical(model)
     optimizer.close()
@@ -214,11 +215,11 @@ def test_a_failure_reaches_every_group_and_closing_leaves_none(transport):
 def test_groups_of_one_shard_nothing_and_a_larger_size_is_one_group():
     pair = Pair({"sharded": {"group_size": 1, "stage": 2}})
     pair.train(1)
-    assert pair.optimizer.state[pair.module.head.weight]["momentum_buffer"].shape == (3, 21)
+    assert held(pair.optimizer)[pair.module.head.weight]["momentum_buffer"].shape == (3, 21)
     pair = Pair({"sharded": {"group_size": 8}})
     pair.train(1)
     assert "all its ranks are one group" in str(pair.optimizer.plan)
-    assert sum(everyones(len(held(pair)))) == sum(param.nbytes for param in pair.module.parameters())
+    assert sum(everyones(len(own_bits(pair)))) == sum(param.nbytes for param in pair.module.parameters())
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,12 @@ def garbage_of(step):
     gc.disable()
     try:
         step(), step()
-        return gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        return [repr(one)[:200] for one in gc.garbage]
     finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
         gc.enable()
 
 
@@ -93,7 +97,7 @@ STAGES = {
 def test_a_step_leaves_no_cyclic_garbage(mode, stages):
     model = build(dtype=torch.float32)
     optimizer = distopt.wrap(model, OPTIMIZERS["adamw"](model.parameters()), MODES[mode] | STAGES[stages])
-    assert garbage_of(lambda: update(model, optimizer)) == 0
+    assert not (found := garbage_of(lambda: update(model, optimizer))), found
 
 
 @on_ranks(2)
@@ -110,16 +114,16 @@ def test_nor_does_one_that_clips_or_has_an_unknown_optimizer(mode):
 
     with pytest.MonkeyPatch.context() as patch:
         held_up(patch)
-        assert garbage_of(lambda: update(model, optimizer, clip)) == 0
+        assert not (found := garbage_of(lambda: update(model, optimizer, clip))), found
 
 
 @on_accelerators(2)
 def test_nor_does_one_on_a_device():
     _, optimizer, step = wrap_layers(FAST | {"clip": {"max_norm": 1}})
-    assert garbage_of(step) == 0
+    assert not (found := garbage_of(step)), found
     # A forked worker that collected the copy of this would call CUDA.
     optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device=own_device())
-    assert garbage_of(step) == 0
+    assert not (found := garbage_of(step)), found
     optimizer.close()
 
 

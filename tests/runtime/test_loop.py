@@ -276,12 +276,13 @@ def test_ranks_start_from_the_first_ranks_weights_and_buffers(mode):
     assert bits(model) == bits(build(make))
     assert model[1].running_mean.tolist() == [0, 0, 0]
 
-    if rank() == 1:  # No forward communicates.
+    if rank() == 1:
         loss_of(model, 9)
     loss_of(model, rank()).backward()
     before = everyones(model[1].running_mean.tolist())
     assert before[0] != before[1]
     optimizer.step()
+    loss_of(model.eval(), 0)
     assert model[1].running_mean.tolist() == before[0]
     assert model[1].num_batches_tracked == 1
 

@@ -10,7 +10,7 @@ from tests.places import own_device
 from tests.ranks import on_accelerators, on_ranks, on_simulated, rank, world
 from tests.runtime import test_compact_state as compact
 from tests.runtime.layers import wrap_layers
-from tests.runtime.oracle import FAST, FORWARD, OPTIMIZERS, STAGE_2, Average, Pair, bits, build, loss_of
+from tests.runtime.oracle import FAST, FORWARD, OPTIMIZERS, STAGE_2, Average, Pair, bits, build, held, loss_of
 from tests.runtime.test_monitor import assert_reported
 from tests.runtime.test_row_wise import OPTIONS, ByRows, Tables
 from tests.runtime.test_stock_loops import EDITS, backward, finish, train
@@ -34,7 +34,7 @@ def offloaded(strategy, optimizer="adamw", dtype=torch.float32):
 def held_on(optimizer):
     return {
         x.device.type
-        for entry in optimizer.state.values()
+        for entry in held(optimizer).values()
         for x in entry.values()
         if isinstance(x, torch.Tensor)
     }

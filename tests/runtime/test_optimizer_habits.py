@@ -232,8 +232,6 @@ def test_one_that_shares_out_its_own_work_is_refused_in_parts_and_resumes_when_w
     distopt.load(distopt.save(tmp_path, first.module, first.optimizer), second.module, second.optimizer)
     second.reference, second.plain = first.reference, first.plain
     train_muon(second, range(2, 4))
-    with pytest.warns(UserWarning, match="no rank has its whole state"):
-        second.optimizer.consolidate_state_dict()
 
 
 def random_state():

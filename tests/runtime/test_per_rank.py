@@ -24,6 +24,7 @@ from tests.runtime.oracle import (
     bits,
     build,
     everyones,
+    held,
     loss_of,
 )
 
@@ -52,10 +53,7 @@ def test_a_rank_that_is_not_sharded_has_the_whole_state(mode, lars):
     pair = Pair(MODES[mode] | {"lars": lars, "ranks": {1: {"sharded": False}}}, "adam")
     pair.train()
     plain = OPTIMIZERS["adam"](build().parameters())
-    if rank() != 1:
-        with pytest.raises(distopt.CheckpointError, match="one rank's shard"):
-            plain.load_state_dict(pair.optimizer.state_dict())
-        return
+    assert (held(pair.optimizer)[pair.module.second.weight]["exp_avg"].shape == (21, 33)) == (rank() == 1)
     plain.load_state_dict(pair.optimizer.state_dict())
     for ours, theirs in zip(plain.state.values(), pair.reference.parameters(), strict=True):
         expected = pair.plain.memory[theirs]["v"] if lars else pair.plain.state[theirs]["exp_avg_sq"]
@@ -71,10 +69,10 @@ def test_shares_divide_the_state(mode):
     ranks = {0: {"sharded": {"share": 0}}, "last": {"sharded": {"share": 3}}}
     pair = Pair(MODES[mode] | {"ranks": ranks}, "adam", build(wide))
     pair.train(2)
-    held = sum(entry["exp_avg"].numel() for entry in pair.optimizer.state.values())
+    count = sum(entry["exp_avg"].numel() for entry in held(pair.optimizer).values())
     total = sum(param.numel() for param in pair.module.parameters())
-    assert held / total == pytest.approx([0, 0.25, 0.75][rank()], abs=0.02)
-    assert pair.optimizer.plan.state_bytes[rank()] == pytest.approx(held * 16, rel=0.05)
+    assert count / total == pytest.approx([0, 0.25, 0.75][rank()], abs=0.02)
+    assert pair.optimizer.plan.state_bytes[rank()] == pytest.approx(count * 16, rel=0.05)
 
 
 @on_ranks(3)
@@ -97,7 +95,7 @@ def test_unsharded_ranks_take_the_kernel_that_all_have_and_one_owner_on_unlike_h
         pair = Pair({"lars": True}, "adamw", build(dtype=torch.float32))
     assert "each element's new value comes from one rank" in str(pair.optimizer.plan)
     pair.train()
-    assert pair.optimizer.state[pair.module.head.weight]["exp_avg"].shape == (3, 21)
+    assert held(pair.optimizer)[pair.module.head.weight]["exp_avg"].shape == (3, 21)
 
 
 @on_ranks(3)

@@ -85,7 +85,7 @@ def test_if_one_rank_has_no_pipes_all_use_gloo(refused):
         (MODES["plain"], 3, 2),  # Header, trailer, and the header of step(). Gradients, and their sums.
         (MODES["overlap"], 3, 1),  # Header, trailer, and one signal for all weights.
         (MODES["stage2"] | {"clip": {"max_norm": 1}}, 5, 1),  # Also the header of step(), and the norm.
-        (MODES["forward"], 3, 2),  # Forward waits for each bucket's weights.
+        (MODES["forward"], 4, 2),  # Also the norm. Forward waits for each bucket's weights.
     ],
     ids=["plain", "overlap", "clip", "forward"],
 )

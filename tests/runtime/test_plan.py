@@ -13,7 +13,7 @@ from distopt.meta import Chain
 from distopt.plan import ALIGN, Ownership, ParamSpec, Plan, Policy, Setting, make_buckets
 from distopt.strategy import resolve_world
 from tests.ranks import on_ranks, rank, world
-from tests.runtime.oracle import MODES, count_sent_bytes, everyones
+from tests.runtime.oracle import MODES, count_sent_bytes, everyones, held
 
 
 @on_ranks(2, 3)
@@ -36,7 +36,7 @@ def test_traffic_and_state_are_as_planned(mode, ratio):
     assert f"{ratio:.2f} times that of DDP" in str(plan)
     assert ("stage 1 alone" in str(plan)) == (mode == "stage1")
 
-    state = [entry[name] for entry in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    state = [entry[name] for entry in held(optimizer).values() for name in ("exp_avg", "exp_avg_sq")]
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in state}
     assert sum(storages.values()) == plan.state_bytes[rank()]
     assert (

@@ -22,6 +22,7 @@ from tests.runtime.oracle import (
     bits,
     build,
     everyones,
+    held,
     loss_of,
 )
 
@@ -31,7 +32,7 @@ transports = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
 def state_bits(optimizer):
-    entries = optimizer.state.values()
+    entries = held(optimizer).values()
     return [
         value.tolist() for entry in entries for value in entry.values() if isinstance(value, torch.Tensor)
     ]
@@ -210,7 +211,7 @@ def test_master_weights(steps, optimizer, dtype, transport, mode):
         torch.testing.assert_close(masters, oracle.masters, rtol=1e-5, atol=3e-4 if kept else 1e-6)
         assert all(torch.equal(m.to(dtype), p) for m, p in zip(masters, model.parameters(), strict=True))
     tensors = [
-        value for entry in optimizer.state.values() for value in entry.values() if torch.is_tensor(value)
+        value for entry in held(optimizer).values() for value in entry.values() if torch.is_tensor(value)
     ]
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
 
@@ -248,8 +249,7 @@ def test_fp16_with_tiny_gradients_and_huge_token_weights(mode, accumulate):
     parts = range(2 if accumulate else 1)
     for part in parts:
         optimizer.backward(tiny(model, part, rank()), weight=1e6)
-        with pytest.raises(distopt.DistoptError, match="consumed"):
-            model.head.bias.grad.sum()
+        assert type(model.head.bias.grad) is not torch.Tensor
         optimizer.step()
         optimizer.zero_grad()
     assert optimizer.last_step.applied

@@ -90,20 +90,16 @@ class HabitualLoop(Loop):
 
     def may_raise(self, error):
         in_parts = self.strategy["sharded"] or self.strategy["overlap"]
-        if self.kind == "coupled" and "ByDepth cannot be wrapped" in str(error):
-            return in_parts
-        return self.done[-1:] == ["zero_rows_of_the_state"] and "is a shard" in str(error)
+        return in_parts and self.kind == "coupled" and "ByDepth cannot be wrapped" in str(error)
 
 
 def check_loops(seeds):
     raised = 0
     for seed in seeds:
         loop = HabitualLoop(seed)
-        # A rank with `sharded: false` would go on where the others raise.
-        loop.strategy["ranks"][0].pop("sharded", None)
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("error", ".*(drifted|after wrap)")
+                warnings.filterwarnings("error", ".*after wrap")
                 loop.check()
         except Exception as error:
             if not (isinstance(error, distopt.DistoptError) and loop.may_raise(error)):

@@ -85,8 +85,8 @@ class Loop:
             backward((rank(),), True, 5, self.chance())
             optimizer.zero_grad()
         passes, common, sync = [], self.pick.choice([1, 1, 2]), may_sync and self.chance()
-        # With `monitor`, a norm waits for no rank that has more passes to run, and the clip would raise.
-        sync = sync and not (closing and self.clip == "torch" and self.strategy["monitor"])
+        # A norm waits for no rank that has more passes to run, and the clip would raise.
+        sync = sync and not (closing and self.clip == "torch")
         for index in range(world()):
             count = common if self.ddp else self.pick.choice([0, common, common, 2])
             for number in range(count):

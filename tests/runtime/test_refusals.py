@@ -184,8 +184,8 @@ def test_ranks_in_different_calls_and_replicas_that_were_edited():
     pair = Pair(MODES["stage2"])
     with pytest.raises(distopt.StrategyError, match=r"rank 0 in step\(\).*rank 1 in check_replicas"):
         pair.optimizer.check_replicas() if rank() else pair.optimizer.step()
-    with pytest.raises(distopt.StrategyError, match=r"rank 0 in backward; rank 1 in consolidate"):
-        pair.optimizer.consolidate_state_dict() if rank() else loss_of(pair.model, 0).backward()
+    with pytest.raises(distopt.StrategyError, match=r"rank 0 in backward; rank 1 in check_replicas"):
+        pair.optimizer.check_replicas() if rank() else loss_of(pair.model, 0).backward()
     pair.train()
     pair.module.second.bias.data[0] += rank()
     with pytest.raises(distopt.DistoptError, match=r"second\.bias on rank 1"):
@@ -207,21 +207,3 @@ def test_a_selector_that_matches_no_rank_warns_once():
     with pytest.warns(UserWarning, match="matches no rank") if rank() == 0 else torch.enable_grad():
         pair = Pair({"ranks": {5: {"overlap": True}}})
     assert "warning:" in str(pair.optimizer.plan)
-
-
-@on_ranks(1)
-@pytest.mark.parametrize("edit", ["assign", "del", "clear"])
-@pytest.mark.parametrize("call", ["step", "state_dict"])
-def test_state_can_be_edited_in_place_but_not_replaced(edit, call):
-    pair = Pair()
-    pair.train(1)
-    bias, state = pair.module.head.bias, pair.optimizer.state
-    if edit == "assign":
-        state[bias]["momentum_buffer"] = torch.zeros_like(bias)
-    else:
-        state.pop(bias) if edit == "del" else state.clear()
-    with pytest.raises(distopt.DistoptError, match="in place"):
-        getattr(pair.optimizer, call)()
-    pair.optimizer.state[bias]["momentum_buffer"].zero_()
-    pair.plain.state[pair.reference.head.bias]["momentum_buffer"].zero_()
-    pair.train(2, 1)

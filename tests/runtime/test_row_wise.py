@@ -21,6 +21,7 @@ from tests.runtime.oracle import (
     assert_same_weights,
     bits,
     build,
+    held,
     loss_of,
 )
 
@@ -131,7 +132,7 @@ def test_with_accumulation_and_clipping_each_rank_holds_the_sums_of_its_rows(red
             loss_of(pair.reference, update, part, other) for part in range(2) for other in range(world())
         )
         pair.check()
-    sums = [pair.optimizer.state[param]["sum"] for param in pair.module.parameters()]
+    sums = [held(pair.optimizer)[param]["sum"] for param in pair.module.parameters()]
     assert len(sums[0]) == pytest.approx(41 / world(), abs=1) and len(sums[1]) == pytest.approx(
         300 / world(), abs=16
     )

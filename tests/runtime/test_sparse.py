@@ -6,7 +6,7 @@ from torch import nn
 
 import distopt
 from tests.ranks import on_ranks, rank, world
-from tests.runtime.oracle import MODES, Both, Pair, build, count_sent_bytes
+from tests.runtime.oracle import MODES, Both, Pair, build, count_sent_bytes, held
 
 modes = pytest.mark.parametrize("mode", MODES)
 RULES = {
@@ -97,8 +97,8 @@ def test_traffic_follows_the_touched_rows(mode):
             optimizer.step()
             optimizer.synchronize()
         sent.append(counter["data"])
-        held = optimizer.state[model.table.weight]["sum"].numel()
-        assert held == rows * 5 // (1 if mode == "plain" else world())
+        count = held(optimizer)[model.table.weight]["sum"].numel()
+        assert count == rows * 5 // (1 if mode == "plain" else world())
     assert 0 < max(sent) < 3000
 
 
@@ -112,7 +112,7 @@ def test_a_bf16_table_with_masters_and_a_table_excluded_from_lars():
     model.table(torch.tensor([3, 20])).sum().backward()
     optimizer.step()
     moved = (
-        optimizer.state[model.table.weight]["master_weight"] - before.view(-1).float().split([60, 55])[rank()]
+        held(optimizer)[model.table.weight]["master_weight"] - before.view(-1).float().split([60, 55])[rank()]
     )
     assert moved.sum().item() == pytest.approx(-5e-4, rel=1e-2) and moved.count_nonzero() == 5
 

@@ -1,18 +1,38 @@
-"""An edit through `optimizer.state` takes effect as in torch, or raises."""
+"""`optimizer.state` and `state_dict()` are what they are in torch, and so is the effect of an edit."""
 
+import collections
 import copy
 import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import distopt
+from distopt.runtime.state.whole_state import OUTLINE
+from tests.checkpoint.test_state_dict import moved
 from tests.places import own_device
 from tests.ranks import on_devices, rank
-from tests.runtime.oracle import MODES, OVERLAP, Pair, loss_of
+from tests.runtime.fetches import questions
+from tests.runtime.oracle import FAST, MODES, OVERLAP, Pair, loss_of
 from tests.runtime.test_any_optimizer import UNKNOWN
 
 modes = pytest.mark.parametrize("mode", MODES)
+
+
+def saved(state_dict):
+    torch.save(state_dict, file := io.BytesIO())
+    assert b"distopt." not in file.getvalue(), "it names a class of distopt's"
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+
+
+def assert_saved_like(optimizer, plain):
+    torch.testing.assert_close(*(saved(one.state_dict())["state"] for one in (optimizer, plain)))
 
 
 def by_value(moment):
@@ -36,9 +56,12 @@ WHOLE = {
 def test_edits_of_whole_tensors_take_effect(edit, mode):
     pair = Pair(MODES[mode], "adamw")
     pair.train(2)
-    for model, optimizer in pair.sides():
-        for param in model.parameters():
-            WHOLE[edit](optimizer.state[param]["exp_avg"])
+    with questions() as asked:
+        for model, optimizer in pair.sides():
+            for param in model.parameters():
+                WHOLE[edit](optimizer.state[param]["exp_avg"])
+    assert not asked or edit in ("its own mask", "copy_")
+    assert_saved_like(pair.optimizer, pair.plain)
     pair.train(2, 2)
 
 
@@ -56,69 +79,175 @@ BY_POSITION = {
 }
 
 
+KEYS = {"adamw": "exp_avg", "sgd": "momentum_buffer", UNKNOWN["rmsprop"]: "square_avg"}
+rules = pytest.mark.parametrize("rule", KEYS, ids=["adamw", "sgd", "rmsprop"])
+
+
 @on_devices(3)
-def test_edits_by_position_are_right_on_a_whole_tensor_and_raise_on_a_shard():
-    whole, sharded = Pair({}, "adamw"), Pair({"sharded": True, "bucket_mb": 1}, "adamw")
+@modes
+@rules
+def test_so_do_edits_by_position(mode, rule):
+    pair = Pair(MODES[mode], rule)
     for step, edit in enumerate(BY_POSITION.values()):
-        for pair in (whole, sharded):
-            pair.train(1, step)
-        for model, optimizer in whole.sides():
-            edit(optimizer.state[model.second.weight]["exp_avg"])
-        with pytest.raises(distopt.DistoptError, match=r"exp_avg of second.weight is a shard"):
-            edit(sharded.optimizer.state[sharded.module.second.weight]["exp_avg"])
-    whole.train(1), sharded.train(1)
-
-
-@on_devices(2)
-def test_the_remedy_for_some_rows_works():
-    pair = Pair({"sharded": True}, "adamw")
-    pair.train(2)
-    for other in range(2):
-        pair.optimizer.consolidate_state_dict(to=other)
-        if other == rank():
-            whole = pair.optimizer.state_dict()
-    whole["state"][2]["exp_avg"][:7] = pair.plain.state[pair.reference.second.weight]["exp_avg"][:7] = 0
-    pair.optimizer.load_state_dict(whole)
-    pair.train(2, 2)
-
-
-@on_devices(2)
-def test_a_shard_can_be_read_copied_and_saved():
-    pair, file = Pair({"sharded": True}, "adamw"), io.BytesIO()
+        pair.train(1, step)
+        for model, optimizer in pair.sides():
+            edit(moment := optimizer.state[model.second.weight][KEYS[rule]])
+            moment.add_(moment.abs().mean())
     pair.train(1)
-    moment = pair.optimizer.state[pair.module.second.weight]["exp_avg"]
-    torch.save(moment, file)
-    loaded = torch.load(io.BytesIO(file.getvalue()))
-    assert type(loaded) is torch.Tensor and len(loaded) and torch.equal(loaded, copy.deepcopy(moment))
-    assert moment.norm() == loaded.norm() and moment.tolist() == loaded.tolist() and "." in f"{moment}"
+
+
+def replace_a_tensor(model, optimizer, key):
+    entry = optimizer.state[model.second.weight]
+    entry[key] = entry[key].flip(0).abs()
+
+
+def assign_data(model, optimizer, key):
+    moment = optimizer.state[model.second.weight][key]
+    moment.data = moment.abs() + 0.01
+
+
+def swap(model, optimizer, key):
+    state, first, second = optimizer.state, model.head.weight, model.extra.weight
+    state[first], state[second] = state[second], state[first]
+
+
+def set_anew(model, optimizer, key):
+    optimizer.state = collections.defaultdict(dict)
+
+
+def there_and_back(model, optimizer, key):
+    for device in ("cpu", own_device()):
+        for entry in optimizer.state.values():
+            entry[key] = entry[key].to(device, copy=True)
+
+
+REPLACEMENTS = {
+    **{one.__name__: one for one in (replace_a_tensor, assign_data, swap, set_anew, there_and_back)},
+    "clear": lambda model, optimizer, key: optimizer.state.clear(),
+    "del": lambda model, optimizer, key: optimizer.state.__delitem__(model.second.weight),
+    "empty entry": lambda model, optimizer, key: optimizer.state.__setitem__(model.first.bias, {}),
+    "clear an entry": lambda model, optimizer, key: optimizer.state[model.first.weight].clear(),
+}
+
+
+@on_devices(3)
+@modes
+@rules
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_entries_can_be_replaced_and_removed(mode, rule, how):
+    pair = Pair(MODES[mode], rule)
+    for start in (0, 2):
+        pair.train(2, start)
+        for model, optimizer in pair.sides():
+            REPLACEMENTS[how](model, optimizer, KEYS[rule])
+    pair.train(1)
+    assert_saved_like(pair.optimizer, pair.plain)
 
 
 @on_devices(2)
 @modes
-@pytest.mark.parametrize("key", ["exp_avg", "step"])
-def test_rebinding_data_raises_also_through_an_entry_from_long_ago(key, mode):
+def test_a_tensor_follows_the_state_until_it_is_replaced_and_then_keeps_its_values(mode):
     pair = Pair(MODES[mode], "adamw")
     pair.train(1)
-    entry = pair.optimizer.state[pair.module.second.weight]
-    pair.train(2, 1)
-    entry[key].data = torch.ones_like(entry[key])
-    with pytest.raises(distopt.DistoptError, match=rf"{key} of second.weight was given other memory"):
-        pair.train(1)
+    entries = [optimizer.state[model.second.weight] for model, optimizer in pair.sides()]
+    old = [entry["exp_avg"] for entry in entries]
+    pair.train(1, 1)
+    for entry in entries:
+        entry["exp_avg"] = torch.zeros_like(entry["exp_avg"])
+    pair.train(1, 2)
+    before = [optimizer.state_dict()["state"][2]["exp_avg_sq"] for _, optimizer in pair.sides()]
+    for _, optimizer in pair.sides():
+        other = copy.deepcopy(optimizer.state_dict())
+        other["state"][2]["exp_avg_sq"] += 1
+        optimizer.load_state_dict(other)
+    pair.train(1, 3)
+    torch.testing.assert_close([old[0].clone(), before[0].clone()], [old[1], before[1]])
 
 
 @on_devices(2)
-@modes
-def test_an_unknown_optimizers_tensors_can_be_rebound_on_their_owner(mode):
-    pair = Pair(MODES[mode], UNKNOWN["rmsprop"])
+def test_a_replacement_of_another_shape_raises_until_it_is_mended():
+    pair = Pair(FAST, "adamw")
+    pair.train(1)
+    entry = pair.optimizer.state[pair.module.second.weight]
+    before, entry["exp_avg"] = entry["exp_avg"], torch.zeros(3)
+    with pytest.raises(distopt.DistoptError, match=r"exp_avg of second.weight .* is \(3,\)"):
+        pair.optimizer.step()
+    entry["exp_avg"] = before
+    pair.train(1, 1)
+
+
+@on_devices(2)
+def test_a_key_of_the_users_own_stays_and_is_saved_or_refused(tmp_path):
+    pair, other = Pair(FAST, "adamw"), Pair(FAST, "adamw")
     pair.train(1)
     for model, optimizer in pair.sides():
-        entry = optimizer.state[model.second.weight]
-        if (average := entry.get("square_avg")) is not None:
-            average.data = average + 1
-        else:
-            with pytest.raises(KeyError, match="shard"):
-                entry["square_avg"]
-    pair.train(2, 1)
+        optimizer.state[model.head.bias]["slow"] = model.head.bias.detach().clone()
+    pair.train(1, 1)
+    other.optimizer.load_state_dict(saved(pair.optimizer.state_dict()))
+    assert_saved_like(other.optimizer, pair.plain)
+    with pytest.raises(distopt.CheckpointError, match="has the key 'slow'"):
+        distopt.save(tmp_path, pair.model, pair.optimizer)
+
+
+@on_devices(3)
+@rules
+def test_a_round_trip_and_torchs_checkpoints_fetch_no_tensor(rule, tmp_path):
+    pair = Pair(FAST | {"ema": True}, rule)
+    pair.train(2)
+    for model, optimizer in pair.sides():
+        optimizer.state[model.first.weight][KEYS[rule]].mul_(0.5)
+    with questions() as asked:
+        pair.optimizer.load_state_dict(moved(pair.optimizer.state_dict(), own_device()))
+    assert all(name[1] == OUTLINE for question in asked for name in question.names)
+    with questions() as asked:
+        state = get_optimizer_state_dict(pair.model, pair.optimizer)
+        dcp.save(state, checkpoint_id=tmp_path)
+        dcp.load(state, checkpoint_id=tmp_path)
+        set_optimizer_state_dict(pair.model, pair.optimizer, state)
+        pair.optimizer.load_state_dict(pair.optimizer.local_state_dict())
+        pair.train(2, 2)
+    assert not asked
+
+
+@on_devices(2)
+@rules
+def test_torchs_full_state_dict_is_whole(rule):
+    pair = Pair(FAST, rule)
+    pair.train(2)
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    ours, theirs = (saved(get_optimizer_state_dict(*side, options=options)) for side in pair.sides())
+    assert bool(theirs) == bool(ours) == (rank() == 0)
+    torch.testing.assert_close(ours.get("state"), theirs.get("state"))
+
+
+class Windowed(torch.optim.Optimizer):
+    """It keeps a list of tensors, and a number."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self):
+        for param in (param for param in self.param_groups[0]["params"] if param.grad is not None):
+            state = self.state[param]
+            state["last"] = [*state.get("last", [])[-2:], param.grad.clone()]
+            state["count"] = state.get("count", 0) + 1
+            param.sub_(sum(state["last"]) / state["count"], alpha=0.05)
+
+
+@on_devices(3)
+def test_an_unknown_optimizers_lists_and_numbers_can_be_read_and_edited():
+    pair = Pair(FAST, Windowed)
+    pair.train(3)
+    if rank() == 2:
+        assert_saved_like(pair.optimizer, pair.plain)
+    for model, optimizer in pair.sides():
+        for param in model.parameters():
+            entry = optimizer.state[param]
+            entry["count"] += 5
+            entry["last"].reverse()
+            entry["last"][1].mul_(2)
+    pair.train(2, 3)
 
 
 @on_devices(2)
@@ -140,6 +269,7 @@ def test_an_edit_between_backward_and_step_is_too_late_for_an_update_in_backward
     pair.optimizer.state[pair.module.second.weight]["exp_avg"].zero_()
     with pytest.raises(distopt.DistoptError, match=r"optimizer.state was edited between backward and step"):
         pair.optimizer.step()
+    pair.optimizer.zero_grad()
     loss_of(pair.model, rank()).backward()
     assert pair.optimizer.state[pair.module.second.weight]["exp_avg"].isfinite().all()
     pair.optimizer.step()

@@ -1,6 +1,5 @@
 """torch's clipping, GradScaler and scalar edits on a consumed `.grad`, against the same in one process."""
 
-import contextlib
 import math
 
 import pytest
@@ -250,15 +249,14 @@ def test_under_no_sync_it_is_the_ranks_own_gradient(mode):
 
 
 @on_devices(2)
-def test_a_gradient_that_is_averaged_in_part_takes_a_factor_and_has_no_norm():
+def test_a_gradient_that_is_averaged_in_part_takes_a_factor_and_a_clamp():
     pair = Pair(STAGE_2)
     backward(pair, 0)
     with pair.optimizer.no_sync():
         backward(pair, 1)
-    with pytest.raises(DistoptError, match="not averaged yet"):
-        clip_grad_norm_(pair.module.parameters(), 1)
     for model, _ in pair.sides():
         torch._foreach_div_(grads(model), 2)
+        clip_grad_value_(model.parameters(), 100)
     finish(pair)
 
 
@@ -355,9 +353,8 @@ def test_under_local_sgd_and_for_unshared_parameters_it_is_each_ranks_own():
 
 @on_devices(2, 3)
 @pytest.mark.parametrize("mode", ["stage2", "fast"])
-def test_a_collective_call_on_one_rank_raises_on_all_and_names_monitor(mode):
+def test_an_edit_on_one_rank_raises_on_all(mode):
     alone = [
-        lambda model: model.head.bias.grad.norm(),
         lambda model: clip_grad_norm_(model.parameters(), 0.1),
         lambda model: model.head.bias.grad.mul_(2),
         lambda model: clip_grad_value_(model.parameters(), 0.1),
@@ -365,15 +362,9 @@ def test_a_collective_call_on_one_rank_raises_on_all_and_names_monitor(mode):
     pair = Pair(CONSUMING[mode])
     for call in alone:
         loss_of(pair.model, rank()).backward()
-        with pytest.raises(StrategyError, match="turn on `monitor`"):
+        with pytest.raises(StrategyError, match="not edited on rank"):
             if rank() == 1:
                 call(pair.module)
-            pair.optimizer.step()
-        pair.optimizer.zero_grad()
-    for differing in (lambda grad: grad.div_(1 + rank()), lambda grad: grad.norm(1 + rank())):
-        loss_of(pair.model, rank()).backward()
-        with pytest.raises(StrategyError, match=r"not scaled or clamped on rank|of the orders"):
-            differing(pair.module.head.bias.grad)
             pair.optimizer.step()
         pair.optimizer.zero_grad()
     train(pair, EDITS["clip"])
@@ -381,37 +372,16 @@ def test_a_collective_call_on_one_rank_raises_on_all_and_names_monitor(mode):
 
 @on_devices(2, 3)
 @pytest.mark.parametrize("ddp", [None, {}], ids=["module", "ddp"])
-def test_a_lone_norm_between_two_backward_passes_raises_on_all(ddp):
+def test_a_lone_norm_between_two_backward_passes_is_of_the_first(ddp):
     pair = Pair(STAGE_2, ddp=ddp)
     for step in range(2):
         backward(pair, step)
         finish(pair)
-    with pytest.raises(StrategyError, match=r"rank 0 asked for a norm.*turn on `monitor`"):
-        for last in (False, True):
-            loss_of(pair.model, last, rank()).backward()
-            if last or rank() == 0:
-                get_total_norm(grads(pair.module))
-        pair.optimizer.step()
-
-
-@on_devices(2)
-def test_a_monitored_norm_that_other_ranks_add_to_warns():
-    pair = Pair(STAGE_2 | {"monitor": True})
-    for turn in range(1 + rank()):
-        loss_of(pair.model, turn, rank()).backward()
-    get_total_norm(grads(pair.module))
-    with contextlib.nullcontext() if rank() else pytest.warns(UserWarning, match="not the norm of the whole"):
-        pair.optimizer.step()
-
-
-@on_devices(2)
-def test_a_lone_norm_that_no_rank_joins_ends_at_the_timeout_and_names_monitor():
-    pair = Pair(STAGE_2 | {"timeout_s": 3})
-    loss_of(pair.model, rank()).backward()
-    if rank() == 0:
-        with pytest.raises(distopt.CommunicationError, match="`monitor`"):
-            pair.module.head.bias.grad.norm()
-    torch.distributed.barrier()
+    for part in range(2):
+        backward(pair, 2 + part)
+        if part or rank() == 0:
+            torch.testing.assert_close(*(get_total_norm(grads(model)) for model, _ in pair.sides()))
+    finish(pair)
 
 
 @on_devices(2)

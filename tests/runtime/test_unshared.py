@@ -119,6 +119,7 @@ def test_buffers_and_modules_that_are_added_later_are_synced(mode):
     model.watcher = nn.BatchNorm1d(2, affine=False)
     model.watcher.running_mean += rank() + 7
     pair.train(1, 1)
+    loss_of(model, 0)
     assert (model.first.seen, model.second.table, model.head.cache) == (5, 6, rank())
     assert model.watcher.running_mean.tolist() == [7, 7]
 

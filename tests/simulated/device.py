@@ -70,7 +70,7 @@ def load():
         set_rng_state=lambda state, device=None: generator.set_state(state),
         SIMGraph=Graph,
         is_current_stream_capturing=_library.sim_is_capturing,
-        get_amp_supported_dtype=lambda: [torch.bfloat16],  # Activation checkpoints ask for it.
+        get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],  # Activation checkpoints ask for it.
         _initialized=True,
         device=lambda index: contextlib.nullcontext(),
         _is_in_bad_fork=lambda: False,
@@ -115,6 +115,9 @@ def _on_stream(stream):
 
 class Graph:
     """As much of `torch.cuda.CUDAGraph` as a capture and a replay need."""
+
+    def __init__(self, **_):
+        pass
 
     def capture_begin(self):
         self.handle = ctypes.c_void_p(_library.sim_begin_capture())

@@ -208,15 +208,13 @@ def test_experts_load_wherever_each_position_has_a_rank(on, saving, loading, opt
 @on_devices(4)
 def test_a_ranks_own_state_dict_loads_at_its_position_only():
     first, second = Experts().train(2), Experts()
-    shards = everyones(first.optimizer.state_dict())
+    shards = everyones(first.optimizer.local_state_dict())
     with pytest.raises(distopt.CheckpointError, match="another rank"):
         second.optimizer.load_state_dict(shards[rank() ^ 1])
     second.optimizer.load_state_dict(shards[rank() ^ 2])
     second.model.load_state_dict(first.model.state_dict())
     second.reference, second.plain = first.reference, first.plain
     second.train(1, start=2)
-    with pytest.warns(UserWarning, match="other experts"):
-        second.optimizer.consolidate_state_dict()
     with pytest.warns(UserWarning, match="keeps only one"):
         get_state_dict(second.model, second.optimizer)
 

@@ -343,11 +343,13 @@ def test_weights_that_cannot_be_right_raise_on_all_ranks_and_change_nothing():
 
 @on_devices(4)
 @pytest.mark.parametrize("layout", UNDER_FSDP[:1])
-def test_the_elements_of_a_gradient_are_refused_with_a_remedy_and_the_model_outlives_close(layout):
+def test_the_elements_of_a_gradient_are_whole_and_the_model_outlives_close(layout):
     pair = Split(layout).train(1)
     loss_of(pair.model, 0).backward()
-    with pytest.raises(distopt.DistoptError, match="register_post_accumulate_grad_hook"):
-        pair.model.blocks[0].up.weight.grad.sum()
+    loss_of(pair.reference, 0).backward()
+    if rank() == 1:
+        torch.testing.assert_close(*(side.blocks[0].up.weight.grad.clone() for side, _ in pair.sides()))
+    pair.plain.zero_grad()
     before = bits(whole_weights(pair.model))
     pair.optimizer.close()
     assert bits(whole_weights(pair.model)) == before

@@ -84,6 +84,11 @@ class OffloadedReducer(DenseReducer):
             self.await_total()
         return super().result(weight)
 
+    def latest(self) -> Tensor | None:
+        if (arrival := self._arrival) is not None:  # Another thread may be here too.
+            arrival.synchronize()
+        return super().latest()
+
     def editable(self, slots: Bits) -> list[Tensor]:
         self.await_total()
         return super().editable(slots)

@@ -119,7 +119,8 @@ class BackwardPass:
         """Collective. The same weighted mean from equal weights, for a backward that mixes the ranks."""
         usable = weight or (loss.requires_grad and loss.isfinite().all())
         call = Call(Op.WEIGH, weight=weight if usable else math.nan)
-        weights = self._coordinator.meet(call).headers.sent_weight
+        with self.context.busy:
+            weights = self._coordinator.meet(call).headers.sent_weight
         if unusable := [rank for rank, own in enumerate(weights) if math.isnan(own)]:
             raise DistoptError(
                 f"The loss of weight 0 on {self.context.ranks(unusable)} is not finite, or has no graph. The "

@@ -1,50 +1,59 @@
 """The one loop of handshakes, by which the ranks meet: in backward, and in every collective call."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from distopt.errors import DistoptError
 from distopt.plan import INSTEAD, TOO_LATE, Timing
 from distopt.runtime.backward.handshake import Handshake
 from distopt.runtime.backward.reduction import Reduction
 from distopt.runtime.backward.trailer import Trailer
+from distopt.runtime.buckets.program import Program
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import Disagreement
 from distopt.runtime.core.header import Call, Op, Section, Verdict
 from distopt.runtime.grads import agreement
-from distopt.runtime.grads.window import AccumulationWindow, WindowState
+from distopt.runtime.grads.pending_edits import Steps
+from distopt.runtime.grads.wholes import Wholes
+from distopt.runtime.grads.window import AccumulationWindow, WindowState, make_in_buckets
 from distopt.runtime.step.stepper import Stepper
 
 
-class Coordinator:
-    """A rank that is in another call takes part in the reductions and norms of those that are behind it.
+def _edit(handshake: Handshake, program: Program, edits: dict[Steps, Bits]) -> None:
+    handshake.read()  # Until then, other ranks may be fetching the gradient.
+    make_in_buckets(program, edits)
 
-    Each of the `owners` gives a section of every header. For the model's threads.
+
+class Coordinator:
+    """A rank that is in another call takes part in the reductions of those that are behind it.
+
+    Each of the `owners` gives a section of every header. `before_fixing` is called before a backward that
+    makes the update. For the model's threads.
     """
 
     def __init__(
         self,
         window: AccumulationWindow,
         stepper: Stepper,
+        wholes: Wholes,
         owners: Sequence[Callable[[Call], Section]],
+        before_fixing: Callable[[], object],
         ddp: bool,
     ) -> None:
+        self._wholes, self._before_fixing = wholes, before_fixing
         self._window, self._stepper, self._owners, self._ddp = window, stepper, owners, ddp
         self._context, self._program, self._gradients = window.context, window.program, window.gradients
         self._bystander = False
         """The last reduction was of other ranks' backward, and not of this rank's."""
-        self._norm_waited_in = -1
-        """The last window in which a norm of this rank's had to wait through other ranks' backward."""
         self._conclusive: Verdict | None = None
         """Of the last reduction, if it has left nothing for the ranks to agree on in `step()`."""
 
     def _post(self, call: Call) -> Handshake:
         if call.op in (Op.UPDATE, Op.CLIP):
             call = call._replace(kept=self._gradients.holding(self._gradients.kept))
-        after_norm = call.op is Op.BACKWARD and self._norm_waited_in == self._window.count
         sections = [section(call) for section in self._owners]
-        return Handshake(self._window, call, sections, self._ddp, self._bystander, after_norm)
+        return Handshake(self._window, call, sections, self._ddp, self._bystander)
 
     def meet(self, call: Call) -> Verdict:
         """Outside backward: wait until all ranks are in this call."""
@@ -53,21 +62,14 @@ class Coordinator:
             with self._context.all_or_nothing():
                 handshake = self._post(call)
                 verdict = handshake.read()
+            self._context.shelf.note_heard(met=not (verdict.error or verdict.reduces))
             if verdict.error is not None:
-                self._norm_waited_in = -1
                 if verdict.in_backward:
                     window.discard_micro_batch()
                 raise verdict.error
-            if verdict.in_backward:
-                self._note_late_backward(op)
             if verdict.reduces:
                 self._finish(self._reduction(handshake))
                 self._bystander |= verdict.in_backward
-            elif verdict.order is not None:
-                agreement.share_consumed(window, verdict)
-                self._stepper.take_norms(verdict.order, verdict.weight)
-                if op is Op.NORM:
-                    return verdict
             else:
                 if op.needs_gradients:
                     self._bystander = False
@@ -77,24 +79,14 @@ class Coordinator:
         self._bystander = False
         return self._conclusive
 
-    def _note_late_backward(self, op: Op) -> None:
-        """Other ranks run a backward while this one is in the call `op`."""
-        if op is Op.NORM:
-            self._norm_waited_in = self._window.count
-        elif self._window.findings.read:
-            warnings.warn(
-                "This rank read a norm of `.grad` before other ranks had run their last backward, so that "
-                "was not the norm of the whole gradient. Run all but each rank's last backward under "
-                "optimizer.no_sync(), or read optimizer.last_step.grad_norm after step().",
-                stacklevel=2,
-            )
-
     # This rank's own backward.
 
     def begin_reduction(self, hooked: bool = False, reached: Bits = 0) -> Reduction:
         """It does not wait for the other ranks. `hooked` says that the user has a comm hook."""
         fixes = self._context.schedule.fixed_in_backward and self._window.closing
         hyper = self._stepper.read_hyperparams() if fixes else None
+        if fixes:
+            self._before_fixing()
         with self._context.all_or_nothing():
             return self._reduction(self._post(Call(Op.BACKWARD, hyper, reached=reached)), hooked)
 
@@ -111,14 +103,18 @@ class Coordinator:
             context.fail(DistoptError(f"backward raised an exception, and {TOO_LATE}. {remedy}"))
             reduction.rereads.lift()
             context.require_working()
-        with contextlib.suppress(Disagreement), context.all_or_nothing():
-            reduction.finish(failed=True)
-        self._window.discard_micro_batch()
+        with context.busy:
+            with contextlib.suppress(Disagreement), context.all_or_nothing():
+                reduction.finish(failed=True)
+            context.shelf.note_heard(met=False)
+            self._window.discard_micro_batch()
 
     # Any reduction.
 
     def _reduction(self, handshake: Handshake, hooked: bool = False) -> Reduction:
-        self._window.apply_edits()  # They are not meant for what is added now.
+        if self._window.edits:  # They are not meant for what is added now.
+            edits = self._window.take_edits()
+            self._context.worker.submit(partial(_edit, handshake, self._program, edits), reads=[edits])
         update = None
         if handshake.fixes and handshake.hyper and self._context.timing is Timing.BACKWARD:
             update = self._stepper.foresee(handshake.hyper)
@@ -135,9 +131,10 @@ class Coordinator:
                 if handshake.fixes:
                     self._require_one_gradient_each(trailer)
         except Disagreement:
-            self._norm_waited_in = -1
+            context.shelf.note_heard(met=False)
             window.discard_micro_batch()
             raise
+        context.shelf.note_heard(met=handshake.fixes)
         if trailer.failed >= 0:
             window.discard_micro_batch()
             raise DistoptError(
@@ -154,11 +151,21 @@ class Coordinator:
         late = reduction.late if trailer.late >= 0 else None
         self._gradients.note_namesakes(trailer.used & self._program.namesakes, window.contents.used)
         self._gradients.note_reduced(window.contents.used, context.size > 1, late, loss_scale)
-        if context.chain.observers and handshake.closing and verdict.weight:
+        if handshake.closing and verdict.weight:
             with context.all_or_nothing():
-                window.findings.observed = self._stepper.norms.take(2, verdict.weight, reduction.squares)
-            window.findings.by_backward = verdict.in_backward
+                self._measure(verdict, reduction)
         return late is not None and handshake.op is Op.BACKWARD
+
+    def _measure(self, verdict: Verdict, reduction: Reduction) -> None:
+        """The loop may ask for the norms on one rank alone, so all take them now."""
+        context, findings = self._context, self._window.findings
+        waits = verdict.in_backward and not context.schedule.fixed_in_backward
+        if context.chain.observers or (waits and self._program.consumed & self._program.shared):
+            squares = self._stepper.norms.take(verdict.weight, reduction.squares)
+            if context.chain.observers:
+                findings.observed, findings.by_backward = squares, verdict.in_backward
+        if waits:
+            self._wholes.gather(verdict)
 
     def _require_one_gradient_each(self, trailer: Trailer) -> None:
         if trailer.late >= 0:

@@ -1,7 +1,6 @@
 """One exchange of headers: this rank posts its own, and judges all ranks'. core/header.py has the format."""
 
 from collections.abc import Iterable, Sequence
-from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -9,7 +8,7 @@ from distopt.runtime.core import bits, header
 from distopt.runtime.core.agreement import on_any_rank
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import Disagreement
-from distopt.runtime.core.header import CALLS, ONE_RANK, Call, Header, Op, Section, Verdict
+from distopt.runtime.core.header import CALLS, Call, Header, Op, Section, Verdict
 from distopt.runtime.core.tensors import digest
 from distopt.runtime.grads.agreement import CLEAR_ALIKE
 from distopt.runtime.grads.window import AccumulationWindow, WindowState
@@ -31,7 +30,6 @@ class Handshake:
         sections: Sequence[Section],
         ddp: bool,
         bystander: bool,
-        after_norm: bool,
     ) -> None:
         context, program, gradients, contents = (
             window.context,
@@ -60,10 +58,8 @@ class Handshake:
             cleared=collecting and bool(self._cleared),
             # A rank that gave nothing may clear its copy of the average, and get it back.
             bystander=bystander or (not contents.contributed and call.kept & kept != contents.used & kept),
-            after_norm=after_norm,
             sent_weight=sent_weight if call.weight is None else call.weight,
             window_weight=window.weight,
-            order=call.order,
             trainable=digest(bits.to_bytes(self.live & program.shared, width)),
             live=bits.to_bytes(
                 bits.of(bool(self.live & b.mask) for b in shared_buckets), len(shared_buckets)
@@ -71,6 +67,7 @@ class Handshake:
             reached=bits.to_bytes(call.reached & program.shared, width),
         )
         self._sections = [core.section(), *sections]
+        context.shelf.note_posting()
         self._rows = context.control.post(
             header.pack(self._sections), f"{CALLS[call.op]} in step {self.step}"
         )
@@ -83,12 +80,13 @@ class Handshake:
         with self.context.waiting():
             self._verdict = verdict = Verdict(self._sections, self._rows())
         headers = verdict.headers
+        for section in self._sections:
+            if section.follow is not None:
+                section.follow(verdict)
         try:
             self._require_same_call(headers)
             if self.op.needs_gradients and self.context.split:
                 self._require_same_weights(headers.window_weight)
-            if verdict.order is not None:
-                self._require_same_order(headers)
             for section in self._sections:
                 if section.judge is not None:
                     section.judge(verdict)
@@ -104,35 +102,21 @@ class Handshake:
     def _require_same_call(self, headers: Any) -> None:
         ops = set(headers.op)
         mixed, waiting = len(ops) > 1, ops - {Op.BACKWARD}
-        stepping = compress(headers.bystander, map(Op.UPDATE.__eq__, headers.op))
-        if Op.NORM in ops and (Op.BACKWARD in ops or all(stepping)):
-            waiting.discard(Op.UPDATE)  # Without a backward they have no `.grad`, and serve from step().
         if len(waiting) > 1 or (mixed and not Op(max(ops)).needs_gradients) or len(set(headers.closing)) > 1:
             calls = [
                 f"{self._ranks(other == op for other in headers.op)} in {CALLS[op]}" for op in sorted(ops)
             ]
             raise Disagreement(
                 f"The ranks are not in the same call: {'; '.join(calls)}. step(), flush(), "
-                "clip_grad_norm_(), check_replicas(), consolidate_state_dict(), add_param_group() and "
-                "ema_weights() are collective, as are the optimizer's own methods that move weights: call "
-                f"them on every rank, in the same order.{f' {ONE_RANK}' if Op.NORM in ops else ''}"
-            )
-        if any(headers.after_norm):
-            asked = headers.after_norm
-            raise Disagreement(
-                f"Between two backward passes, {self._ranks(asked)} asked for a norm of `.grad` while other "
-                f"ranks went on, and got that of a later gradient. Ask on all ranks alike. {ONE_RANK}"
+                "clip_grad_norm_(), check_replicas(), add_param_group() and ema_weights() are collective, as "
+                "are the optimizer's own methods that move weights: call them on every rank, in the same "
+                "order."
             )
         if len(set(headers.window)) > 1:
             state = WindowState(max(headers.window))
             raise Disagreement(
                 f"Only {self._ranks(other == state for other in headers.window)} {_BEHIND[state]} on every "
                 f"rank before {CALLS[self.op]}."
-            )
-        if self.ddp and Op.BACKWARD in ops and Op.NORM in ops:
-            raise Disagreement(
-                f"Only {self._ranks(map(Op.NORM.__eq__, headers.op))} asked for a norm of `.grad`, while "
-                f"other ranks ran a backward. Under DDP, all ranks have to run the same calls. {ONE_RANK}"
             )
         if mixed and self.ddp and Op.BACKWARD in ops:
             raise Disagreement(
@@ -150,12 +134,6 @@ class Handshake:
                 why = "The ranks of a tensor-parallel group have one batch, so give them the same weight"
             raise Disagreement(
                 f"The gradient of {self._ranks(odd)} has another sample weight than it should. {why}."
-            )
-
-    def _require_same_order(self, headers: Any) -> None:
-        if len(orders := set(compress(headers.order, map(Op.NORM.__eq__, headers.op)))) > 1:
-            raise Disagreement(
-                f"The ranks ask for norms of `.grad` of the orders {sorted(orders)}. {ONE_RANK}"
             )
 
     def _agree_on_cleared(self, headers: Any) -> tuple[Bits, Bits]:

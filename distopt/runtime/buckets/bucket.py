@@ -15,7 +15,7 @@ from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.reduce_dense import DenseReducer
 from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Unsummed
 from distopt.runtime.buckets.sparse import RowGather, RowReducer
-from distopt.runtime.buckets.store import Weights
+from distopt.runtime.buckets.store import Weights, own_range
 from distopt.runtime.core import bits, noise
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
@@ -101,21 +101,37 @@ class OptimizedBucket(Bucket):
     def updating(self, grad: Tensor | Unsummed | None, used: Bits, args: UpdateArgs) -> Steps[list[Updated]]:
         """There is more than one step if its optimizer `pauses`."""
         if args.factors:
-            args = self._with_own_factors(cast(Tensor | None, grad), used, args)
+            grad, args = self._with_own_factors(cast(Tensor | None, grad), used, args)
+        if isinstance(grad, Tensor) and grad.dtype == torch.float64 and args.coefficient is not None:
+            grad = self._spoilable(grad)  # No kernel takes a factor with that many digits.
         if self._transforms and isinstance(grad, Tensor):
             grad = self._transform(grad, used, args)
             args = replace(args, coefficient=None)
         return (yield from self.optimizer.apply(grad, used, args))
 
-    def _with_own_factors(self, grad: Tensor | None, used: Bits, args: UpdateArgs) -> UpdateArgs:
+    def _spoilable(self, grad: Tensor) -> Tensor:
+        return grad if self.optimizer.may_spoil or not self.plan.consumed else grad.clone()
+
+    def _with_own_factors(
+        self, grad: Tensor | None, used: Bits, args: UpdateArgs
+    ) -> tuple[Tensor | None, UpdateArgs]:
         own = [(slots, factor) for params, factor in args.factors if (slots := self.slots_of(params) & used)]
         if grad is None or len(own) <= 1:
-            return replace(args, coefficient=own[0][1] if own else None, factors=())
+            return grad, replace(args, coefficient=own[0][1] if own else None, factors=())
         if self.optimizer.takes_factors(grad) and not self._transforms:
-            return replace(args, factors=own)
+            return grad, replace(args, factors=own)
+        grad = self._spoilable(grad)
         for slots, factor in own:
             scale_each([self.store.part(grad, slot) for slot in bits.members(slots)], factor)
-        return replace(args, factors=())
+        return grad, replace(args, factors=())
+
+    def overwrite_gradient(self, slot: int, whole: Tensor) -> None:
+        """Take this rank's part of a consumed gradient back."""
+        if isinstance(self.reducer, RowReducer):
+            self.reducer.overwrite(whole.to(self.context.device))
+            return
+        for total in self.reducer.editable(self.all_slots):
+            self.store.part(total, slot).copy_(own_range(self.adapters[slot], self.store.extent(slot), whole))
 
     def counts_in_norm(self, solo: bool) -> bool:
         return self.plan.local or (self.holders.counts_alone if solo else self.holders.counts)
@@ -130,8 +146,8 @@ class OptimizedBucket(Bucket):
 
     def _transform(self, grad: Tensor, used: Bits, args: UpdateArgs) -> Tensor:
         store = self.store
-        # A kept `.grad` stays the plain average, on every rank.
-        grad = grad.to(store.dtype, copy=not self.plan.consumed)
+        # `.grad` stays the plain average, on every rank.
+        grad = grad.to(store.dtype, copy=not self.optimizer.may_spoil)
         args.scale(grad)
         part = self.holders.members[0] if self.plan.spread else None
         with self.context.noise.keyed([noise.TORCH]) as seed:

@@ -47,6 +47,7 @@ class Buffers:
     def _walk(self) -> None:
         self._prefixes, self._tables, self._children = zip(*module_tables(self._model), strict=True)
         self._modules = self._all_children()
+        self._owners: tuple[set[str], list[nn.Module]] = set(), []
 
     def _all_children(self) -> list[Any]:
         return list(chain.from_iterable(map(_values, filter(None, self._children))))
@@ -68,6 +69,16 @@ class Buffers:
 
     def __bool__(self) -> bool:
         return bool(self._places)
+
+    def owners(self) -> list[nn.Module]:
+        """The modules that have any of them, or have such a module."""
+        names = {name for name, *_ in self._places}
+        if self._owners[0] != names:
+            prefixes = {
+                ".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 1)
+            }
+            self._owners = names, [one for prefix, one in self._model.named_modules() if prefix in prefixes]
+        return self._owners[1]
 
     def named(self, late: bool = False) -> dict[str, Tensor]:
         found = {name: table[key] for name, kind, table, key in self._places if kind == late and key in table}

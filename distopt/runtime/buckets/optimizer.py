@@ -1,7 +1,7 @@
 """What updates one bucket, whatever the rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,6 +36,8 @@ class BucketOptimizer(ABC):
         self.store, self.plan, self.specs, self.context = store, store.plan, specs, context
         self.holders = context.holders(self.plan.spread)
         self.all_slots = bits.first(len(specs))
+        self.may_spoil = self.plan.consumed and context.schedule.fixed_in_backward
+        """If not, the loop can still read the gradient after the update."""
 
     def count(self, used: Bits, args: UpdateArgs) -> Tensor | None:
         """Before an `apply` that has a gradient. The caller adds the update to the counts that it returns."""
@@ -73,6 +75,10 @@ class BucketOptimizer(ABC):
     @abstractmethod
     def entry(self, slot: int) -> Entry:
         """One parameter's state. Its tensors are the live ones."""
+
+    @abstractmethod
+    def edit(self, slot: int, changed: Entry, removed: Collection[str], hyper: Hyperparams) -> None:
+        """Change some of one parameter's entry. A flat tensor is given as this rank's range."""
 
     @abstractmethod
     def load(self, entries: Sequence[Mapping[str, Any]], hyper: Hyperparams) -> None:

@@ -1,7 +1,7 @@
 """Updates by an optimizer that distopt does not know: its own `step`, on a rank's whole tensors."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -72,6 +72,14 @@ class GenericBucketOptimizer(Member):
                 if key != SHARD and key not in STAGE_STATE
             }
 
+    def edit(self, slot: int, changed: Entry, removed: Collection[str], hyper: Hyperparams) -> None:
+        for name in changed.keys() & self.store.of_stages.keys():
+            self.store.field(name, slot).copy_(changed[name])
+        if (state := self.states.get(slot)) is not None:
+            for key in removed:
+                state.pop(key, None)
+            state.update({key: value for key, value in changed.items() if key not in STAGE_STATE})
+
     def _placed(self, value: Any, widen: bool) -> Any:
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
@@ -86,7 +94,7 @@ class GenericBucketOptimizer(Member):
         store = self.store
         if isinstance(grad, Tensor) and used and self.states:
             self.prepare()
-            grad = grad.to(store.dtype, copy=args.coefficient is not None and not self.plan.consumed)
+            grad = grad.to(store.dtype, copy=args.coefficient is not None and not self.may_spoil)
             args.scale(grad.values() if grad.is_sparse else grad)
             for slot, stand_in in self.stand_ins.items():
                 if used >> slot & 1:

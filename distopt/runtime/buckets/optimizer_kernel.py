@@ -1,7 +1,7 @@
 """A bucket's update by a rule that distopt knows: kernel calls that are bound once, and then replayed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,6 +125,21 @@ class KernelBucketOptimizer(BucketOptimizer):
         self._tell_apart(np.unique(steps, return_inverse=True)[1])
         store.load_for_stages(entries)
         self._calls = Prepared()
+
+    def edit(self, slot: int, changed: Entry, removed: Collection[str], hyper: Hyperparams) -> None:
+        group, store = self.specs[slot].group, self.store
+        if changed:
+            self.allocate(hyper.states)
+        for name in self._names[group].intersection(removed):
+            store.allocate(name, [slot], hyper.states[group].get(name, 0.0))
+        for name in changed.keys() & {*self._names[group], *store.of_stages}:
+            store.field(name, slot).copy_(changed[name])
+        # torch's SGD knows its first step by the missing buffer.
+        if "step" in changed or "step" in removed or MOMENTUM in removed:
+            self.steps[slot].fill_(changed.get("step", 0))
+        if MOMENTUM in changed:
+            self.steps[slot].clamp_(min=1)
+        self.expect_edited_counts()
 
     def _tell_apart(self, labels: np.ndarray) -> None:
         """Slots that differ in these labels may have other counts from now on."""
@@ -308,5 +323,5 @@ class KernelBucketOptimizer(BucketOptimizer):
             steps=[self.steps[slot] for slot in slots],
             masters=None if store.masters is None else cut(store.masters),
             copies=list(map(cut, self._copies)),
-            scratch_grads=self.plan.consumed,
+            scratch_grads=self.may_spoil,
         )

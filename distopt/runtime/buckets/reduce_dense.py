@@ -305,6 +305,7 @@ class DenseReducer(Reducer):
         return [part for _, part in self._parts(total, slots, span)]
 
     def release(self) -> None:
+        super().release()
         if self.plan.consumed:
             self._buffers, self._runs = [], Prepared()
             self._packer.forget()

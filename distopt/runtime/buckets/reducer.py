@@ -101,11 +101,15 @@ class Reducer(ABC):
         self.sum_dtype = torch.promote_types(self.dtype, torch.float32)
         self.edited = True
         """The kept gradients that were last adopted are not all the tensors that were published."""
+        self.total: Tensor | None = None
+        self._used_up: Tensor | None = None
         self.reset()
 
     def reset(self) -> None:
         """Begin a new window."""
-        self.total: Tensor | None = None
+        if self.plan.consumed and self.total is not None:
+            self._used_up = self.total
+        self.total = None
         self.saved: Tensor | None = None
         self.total_weight = self.saved_weight = 0.0
         self.folded = False
@@ -113,6 +117,10 @@ class Reducer(ABC):
         """The squared norms of this rank's parts of the slots of `total`, if the sum has taken them."""
         self.unsummed: Unsummed | None = None
         """If there is one, `total` only marks that there is a gradient."""
+
+    def latest(self) -> Tensor | None:
+        """`total`, or between an update and the next reduction what it was."""
+        return self._used_up if self.total is None else self.total
 
     def commit(self) -> None:
         self.saved, self.saved_weight = self.total, self.total_weight
@@ -140,8 +148,9 @@ class Reducer(ABC):
         self.measured = None
         return [] if self.total is None or not slots else self._values(self.total, slots)
 
-    def release(self) -> None:  # noqa: B027
+    def release(self) -> None:
         """Between two windows: free the memory in which a consumed gradient has waited for `step()`."""
+        self._used_up = None
 
     @abstractmethod
     def _values(self, total: Tensor, slots: Bits) -> list[Tensor]: ...

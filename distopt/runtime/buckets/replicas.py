@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,26 +33,44 @@ def broadcast(
     """Copy the source's tensors to the transport's other ranks, a few large messages at a time."""
     if transport.group.size == 1:
         return
+    sends = transport.group.rank == source
+    for message in packed(context, list(filter(is_writable, tensors)), sends):
+        with context.waiting():
+            transport.broadcast(message.flat.view(torch.uint8), source, what).wait()
+        if not sends:
+            overwrite(message.tensors, message.views)
+
+
+class Packed(NamedTuple):
+    flat: Tensor
+    tensors: list[Tensor]
+    views: list[Tensor]
+    """Their places in `flat`."""
+
+
+def packed(context: RankContext, tensors: Sequence[Tensor], filled: bool) -> Iterator[Packed]:
     batches: dict[torch.dtype, list[list[Tensor]]] = defaultdict(lambda: [[]])
-    filled: dict[torch.dtype, int] = defaultdict(int)
-    for tensor in filter(is_writable, tensors):
-        if filled[tensor.dtype] >= _MESSAGE_BYTES:
+    nbytes: dict[torch.dtype, int] = defaultdict(int)
+    for tensor in tensors:
+        if nbytes[tensor.dtype] >= _MESSAGE_BYTES:
             batches[tensor.dtype].append([])
-            filled[tensor.dtype] = 0
-        # Through `.data`, so that a graph that has saved a buffer can still run its backward.
-        batches[tensor.dtype][-1].append(tensor.data)
-        filled[tensor.dtype] += tensor.nbytes
+            nbytes[tensor.dtype] = 0
+        batches[tensor.dtype][-1].append(tensor)
+        nbytes[tensor.dtype] += tensor.nbytes
     for batch in (batch for of_dtype in batches.values() for batch in of_dtype):
         flat = torch.empty(sum(map(Tensor.numel, batch)), dtype=batch[0].dtype, device=context.device)
         parts = flat.split([tensor.numel() for tensor in batch])
         views = [part.view(tensor.shape) for part, tensor in zip(parts, batch, strict=True)]
-        if transport.group.rank == source:
-            copy_each(views, batch)
-        with context.waiting():
-            transport.broadcast(flat.view(torch.uint8), source, what).wait()
-        if transport.group.rank != source:
-            with torch.inference_mode():  # A buffer that was made in that mode can only be written in it.
-                copy_each(batch, views)
+        if filled:
+            copy_each(views, [tensor.data for tensor in batch])
+        yield Packed(flat, batch, views)
+
+
+def overwrite(tensors: Sequence[Tensor], values: list[Tensor]) -> None:
+    # Through `.data`, so that a graph that has saved a buffer can still run its backward.
+    targets = [tensor.data for tensor in tensors]
+    with torch.inference_mode():  # A buffer that was made in that mode can only be written in it.
+        copy_each(targets, values)
 
 
 def _average(context: RankContext, bucket: Bucket, flat: Tensor, what: str) -> None:

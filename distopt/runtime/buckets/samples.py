@@ -10,16 +10,11 @@ import torch
 from torch import Tensor
 
 from distopt.runtime.buckets.flat_params import FlatParams
-from distopt.runtime.core.tensors import Readback
+from distopt.runtime.core.tensors import Readback, as_integers
 
 Sample = Callable[[], bytes | None]
 """Gives None until the bytes have reached the host. It never waits."""
 _ELEMENTS = 4
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def as_integers(flat: Tensor) -> Tensor:
-    return flat.view(_INTEGERS.get(flat.element_size(), torch.int64))
 
 
 def _spread(integers: Tensor, start: int, stop: int) -> Tensor:
@@ -57,13 +52,14 @@ class Sampler:
         """Each parameter as integers, for `take`."""
         return [as_integers(b.flat[slot.start : slot.stop]) for b in self._buckets for slot in b.plan.slots]
 
-    def take(self, summed: Sequence[Tensor] = ()) -> Sample:
-        """The samples, and then a checksum of each of the flat tensors of integers in `summed`."""
+    def take(self, summed: Sequence[Tensor] = (), factors: Sequence[Tensor] = ()) -> Sample:
+        """The samples, a checksum of each of the flat integers in `summed`, and a device's `factors`."""
         if self._arrays is not None:
             sums = (np.add.reduce(array, dtype=array.dtype) for array in map(Tensor.numpy, summed))
             data = b"".join([*map(np.ndarray.take, *self._arrays), *map(np.generic.tobytes, sums)])  # type: ignore[list-item,arg-type]
             return lambda: data
         parts = [*self._views, *(integers.sum(0, keepdim=True, dtype=integers.dtype) for integers in summed)]
+        parts += [one.view(1).view(parts[-1].dtype if parts else torch.uint8) for one in factors]
         runs = [torch.cat(list(run)).view(torch.uint8) for _, run in groupby(parts, attrgetter("dtype"))]
         copy = Readback(runs[0] if len(runs) == 1 else torch.cat(runs or [torch.empty(0)]))
         return lambda: copy.to_bytes() if copy.arrived() else None

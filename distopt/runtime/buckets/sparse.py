@@ -111,14 +111,25 @@ class RowReducer(Reducer):
         self.total = as_rows(total)
         return [self.total.values()]
 
+    def own_rows(self, total: Tensor, alone: bool) -> Tensor:
+        """Those that this rank owns, or all if it has reduced them `alone`."""
+        total = as_rows(total)
+        if alone:
+            return total
+        bounds = _row_cuts(self.plan, total.indices()[0], total.shape[1])
+        own = slice(bounds[self.holders.rank], bounds[self.holders.rank + 1])
+        return _sparse(total.indices()[0][own], total.values()[own], total.shape)
+
+    def overwrite(self, whole: Tensor) -> None:
+        """The rows that were listed stay so, even if they are zero now."""
+        assert self.total is not None
+        rows = torch.cat([as_rows(one).indices()[0] for one in (self.total, whole)]).unique()
+        self.total = _sparse(rows, whole[rows].to(self.dtype), whole.shape)
+
     def owned_parts(self, used: Bits, solo: bool) -> list[tuple[int, Tensor]]:
         if self.total is None or not used:
             return []
-        total = as_rows(self.total)
-        values = total.values()
-        if not solo:
-            bounds = _row_cuts(self.plan, total.indices()[0], total.shape[1])
-            values = values[bounds[self.holders.rank] : bounds[self.holders.rank + 1]]
+        values = self.own_rows(self.total, solo).values()
         return [(0, values.reshape(-1))] if len(values) else []
 
     def add_squares(self, squares: SquaredNorms, positions: np.ndarray, used: Bits, solo: bool) -> None:

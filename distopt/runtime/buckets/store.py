@@ -18,6 +18,15 @@ Entry = dict[str, Any]
 """The state of one parameter."""
 
 
+def own_range(adapter: ParamAdapter, extent: Extent, whole: Tensor) -> Tensor:
+    """The reals of a tensor with the parameter's shape that lie in this extent. It may be a view."""
+    local = as_real(adapter.own_part(whole))
+    if type(local) is not Tensor or local.stride() != adapter.strides:
+        ordered = torch.empty(adapter.shape.numel(), dtype=local.dtype, device=local.device)
+        local = adapter.real(ordered).copy_(local)
+    return local.as_strided([local.numel()], [1])[extent.start : extent.stop]
+
+
 class Weights:
     """The weights that an update moves. These are the model's own, but a stage's bucket may have others."""
 
@@ -202,10 +211,7 @@ class Store:
         """Copy from an entry that is this rank's own shard, or cut its part from a whole one."""
         value = entry[name]
         if SHARD not in entry:
-            adapter, extent = self.geometry(name, slot)
-            ordered = torch.empty(adapter.shape.numel(), dtype=value.dtype.to_real(), device=value.device)
-            adapter.real(ordered).copy_(as_real(adapter.own_part(value)))
-            value = ordered[extent.start : extent.stop]
+            value = own_range(*self.geometry(name, slot), value)
         self.field(name, slot).copy_(value)
 
     def load_for_stages(self, entries: Sequence[Mapping[str, Any]]) -> None:

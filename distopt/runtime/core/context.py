@@ -1,7 +1,7 @@
 """This rank's place among the others, its connections to them, and whether those still work."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import compress, count
 from typing import Any
@@ -13,6 +13,7 @@ from distopt.meta import Chain
 from distopt.plan import Spread
 from distopt.runtime.core.holders import Holders
 from distopt.runtime.core.noise import Noise
+from distopt.runtime.core.shelf import Shelf
 from distopt.runtime.core.tensors import Scratch
 from distopt.runtime.core.worker import CommWorker, has_thread
 from distopt.transport import Control, Group, Transport, connect
@@ -25,15 +26,21 @@ class Disagreement(StrategyError):
 
 
 class Busy:
-    """A context around each call that a signal handler must not enter distopt from. It is true inside."""
+    """A context around each call that a signal handler must not enter distopt from. It is true inside.
 
-    _depth = 0
+    `after` is called when the outermost ends.
+    """
+
+    def __init__(self, after: Callable[[], None]) -> None:
+        self._depth, self._after = 0, after
 
     def __enter__(self) -> None:
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
+        if not self._depth:
+            self._after()
 
     def __bool__(self) -> bool:
         return self._depth > 0
@@ -64,11 +71,13 @@ class RankContext:
         self.scratch = Scratch(device)
         self.failure: BaseException | None = None
         self.closed = self._replaced = False
-        self.busy = Busy()
+        self._on_close: list[Callable[[bool], None]] = []
         self.noise = Noise(control, device, lambda: self.worker.is_this_thread())
         self.worker: CommWorker = CommWorker(device, has_thread(device, data.backend), self.fail)
         self.waiting = self.worker.waiting
         """A context for whatever may block on another rank or on the worker."""
+        self.shelf = Shelf(control.group, device, self.worker)
+        self.busy = Busy(self.shelf.settle)
 
     def _connect(self, data: Group, choice: str) -> tuple[Transport, Transport]:
         ownership, near = self.ownership, partial(connect, choice)
@@ -135,6 +144,7 @@ class RankContext:
         if self.failure is None:
             self.failure = error
             self.control.group.abort()
+            self.shelf.fail()
             self._abort()
 
     def _abort(self) -> None:
@@ -173,6 +183,10 @@ class RankContext:
                 f"({type(self.failure).__name__}: {self.failure}). Restart from the last checkpoint."
             ) from self.failure
 
+    def on_close(self, callback: Callable[[bool], None]) -> None:
+        """It gets the argument of `close`."""
+        self._on_close.append(callback)
+
     def note_replaced(self) -> None:
         self._replaced = True
 
@@ -185,6 +199,9 @@ class RankContext:
             if not (together or self.worker.threaded) and self.failure is None:
                 self.worker.drain()  # The others, and the weights, need what was launched.
                 self._abort()
+            while self._on_close:
+                self._on_close.pop()(together)
+            self.shelf.close()
             while self._among:
                 self._among.popitem()[1].close()
             for holders in self._holders.values():

@@ -23,20 +23,18 @@ class Op(IntEnum):
     MICRO_STEP = 1
     UPDATE = 2
     CLIP = 3
-    NORM = 4
-    CHECK = 5
-    CONSOLIDATE = 6
-    ADD_GROUP = 7
-    SAVE = 8
-    LOAD = 9
-    SHOW = 10
-    METHOD = 11
-    WEIGH = 12
+    CHECK = 4
+    ADD_GROUP = 5
+    SAVE = 6
+    LOAD = 7
+    SHOW = 8
+    METHOD = 9
+    WEIGH = 10
 
     @property
     def needs_gradients(self) -> bool:
         """A rank in such a call takes part in the reductions of ranks that are still in backward."""
-        return self <= Op.NORM
+        return self <= Op.CLIP
 
 
 CALLS = {
@@ -44,9 +42,7 @@ CALLS = {
     Op.MICRO_STEP: "a step() inside the accumulation window",
     Op.UPDATE: "step() or flush()",
     Op.CLIP: "clip_grad_norm_()",
-    Op.NORM: "a norm or a check of `.grad` (all ranks must take it, unless `monitor` has)",
     Op.CHECK: "check_replicas()",
-    Op.CONSOLIDATE: "consolidate_state_dict()",
     Op.ADD_GROUP: "add_param_group()",
     Op.SAVE: "distopt.save()",
     Op.LOAD: "distopt.load()",
@@ -54,10 +50,6 @@ CALLS = {
     Op.METHOD: "a method of the optimizer's own that moves weights",
     Op.WEIGH: "optimizer.backward()",
 }
-ONE_RANK = (
-    "To log norms on one rank alone, turn on `monitor`: the L2 norm of `.grad` and "
-    "optimizer.last_step.grad_norms then need no other rank."
-)
 
 
 class Call(NamedTuple):
@@ -66,8 +58,6 @@ class Call(NamedTuple):
     op: Op
     hyper: Hyperparams | None = None
     """Set if the call may begin an update."""
-    order: float = 0
-    """Of the norm that `NORM` asks for."""
     weight: float | None = None
     """The sample weight that `WEIGH` announces."""
     reached: Bits = 0
@@ -90,11 +80,8 @@ class Header(NamedTuple):
     """The rank has cleared gradients that are."""
     bystander: bool
     """The rank's `.grad` lacks the edits that the others made after backward."""
-    after_norm: bool
-    """A norm that it asked for in this window had to wait through other ranks' backward."""
     sent_weight: float
     window_weight: float
-    order: float
     trainable: int
     """A digest of the shared parameters that may get a gradient."""
     live: bytes
@@ -103,7 +90,7 @@ class Header(NamedTuple):
     """A bit for each shared parameter of `Call.reached`."""
 
     def section(self) -> "Section":
-        return Section(self, f"2B5?3dQ{len(self.live)}s{len(self.reached)}s")
+        return Section(self, f"2B4?2dQ{len(self.live)}s{len(self.reached)}s")
 
 
 class Section(NamedTuple):
@@ -115,6 +102,8 @@ class Section(NamedTuple):
     """Of the fields, for `struct`."""
     judge: Callable[["Verdict"], None] | None = None
     """Raises a `Disagreement` on all ranks or on none. It may run on the worker, and so reads no window."""
+    follow: Callable[["Verdict"], None] | None = None
+    """Runs first of all, and whatever the verdict, on the same thread."""
 
 
 def pack(sections: Sequence[Section]) -> bytes:
@@ -130,16 +119,11 @@ class Verdict:
 
     def __init__(self, sections: Sequence[Section], rows: Sequence[bytes]) -> None:
         columns = zip(*struct.iter_unpack(_layout(sections), b"".join(rows)), strict=True)
-        self._sections = {type(own): own._make(islice(columns, len(own))) for own, _, _ in sections}
+        self._sections = {type(own): own._make(islice(columns, len(own))) for own, *_ in sections}
         self.headers = headers = self[Header]
         self.weight = float(sum(headers.window_weight))
         self.in_backward = Op.BACKWARD in headers.op
-        self.order = headers.order[headers.op.index(Op.NORM)] if Op.NORM in headers.op else None
-        """Of the norm that some ranks ask for. It is of what has been reduced, and so sends nothing new."""
-        self.reduces = self.in_backward or (
-            self.order is None and (any(headers.unsent) or any(headers.cleared))
-        )
-        self.only_norm = self.order is not None and not self.reduces
+        self.reduces = self.in_backward or any(headers.unsent) or any(headers.cleared)
         self.live_buckets = bits.union(headers.live)
         self.agreed_on_frozen = len(set(headers.trainable)) == 1
         self.error: Disagreement | None = None

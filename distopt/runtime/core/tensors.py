@@ -9,6 +9,8 @@ from torch import Tensor
 
 from distopt._compat.storage import part_of
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -21,6 +23,20 @@ def with_own_storage(dense: Tensor) -> Tensor:
     start = int(dense.storage_offset()) * dense.element_size()
     storage = part_of(dense.untyped_storage(), start, dense.nbytes)
     return dense.new_empty(0).set_(storage, 0, dense.shape, dense.stride())
+
+
+def as_integers(flat: Tensor) -> Tensor:
+    return flat.view(_INTEGERS.get(flat.element_size(), torch.int64))
+
+
+def words(dense: Tensor) -> Tensor:
+    """The memory of a tensor without gaps, as a row of integers."""
+    return as_integers(as_real(dense.as_strided([dense.numel()], [1])).view(-1))
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Of two tensors without gaps, and with one layout."""
+    return torch.equal(words(first), words(second))
 
 
 def digest(value: Any) -> int:

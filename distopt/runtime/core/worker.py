@@ -6,10 +6,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from distopt.errors import DistoptError
 from distopt.runtime.core.profiling import Handover, Stopwatch
 
 _PATIENCE_S = 3.0
@@ -64,6 +65,22 @@ class Task:
         return self.done and (self.on_device is None or self.on_device.query())
 
 
+class Mark(NamedTuple):
+    """A point in the work of the worker and of some streams, for which any thread can wait."""
+
+    task: Task | None = None
+    events: Sequence[Any] = ()
+
+    def wait(self, seconds: float) -> None:
+        """On the host."""
+        if self.task is not None:
+            self.task.wait(seconds)
+            if not self.task.done:
+                raise DistoptError("its update has not ended within `timeout_s`.")
+        for event in filter(None, [self.task.on_device if self.task else None, *self.events]):
+            event.synchronize()
+
+
 class CommWorker:
     """A thread where the back end blocks the host, a stream where there is a device, or both.
 
@@ -115,6 +132,16 @@ class CommWorker:
             if current not in self._models_streams and current != self.stream:
                 self._models_streams.append(current)
         return self._models_streams
+
+    def mark(self) -> Mark:
+        """After all that the worker and the model's streams have been given."""
+        return Mark(self._last, [stream.record_event() for stream in self.note_stream()])
+
+    def mark_here(self) -> Mark:
+        """After all that the current stream has been given."""
+        if self.stream is None:
+            return Mark()
+        return Mark(None, [torch.accelerator.current_stream(self.device).record_event()])
 
     def note_read(self) -> None:
         """Inside a task: it has launched all that needs its `reads`."""

@@ -6,11 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress, filterfalse
+from itertools import chain, compress, filterfalse
 from operator import not_
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from distopt.runtime.buckets.program import Program
 from distopt.runtime.buckets.reducer import ReduceScale, Use
@@ -18,10 +19,10 @@ from distopt.runtime.core import bits
 from distopt.runtime.core.agreement import on_any_rank, require_equal
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import Disagreement, RankContext
-from distopt.runtime.core.header import ONE_RANK, Call, Section, Verdict
+from distopt.runtime.core.header import Call, Op, Section, Verdict
 from distopt.runtime.core.tensors import digest
 from distopt.runtime.grads.edits import GradEdit
-from distopt.runtime.grads.pending_edits import Agreed, Edit, on_host
+from distopt.runtime.grads.pending_edits import Agreed, Edit, Replace, Scale, on_host
 from distopt.runtime.grads.window import AccumulationWindow
 from distopt.transport import complete
 
@@ -30,8 +31,12 @@ CLEAR_ALIKE = (
     "Clear gradients alike on all ranks; to leave out one rank's batch, use "
     "optimizer.backward(loss, weight=0), or skip its backward."
 )
-# To compare factors that lie on a device, the host has to wait. So it does that at first, and then rarely.
-_FIRST_WINDOWS, _COMPARE_EVERY = 2, 127
+NOT_CLEARED = (
+    "was not cleared after the last update, and a consumed gradient cannot be carried over into the next. "
+    "Call zero_grad() after each update. To add up gradients, run several backward passes before one step()."
+)
+# To compare factors that lie on a device, the host has to wait. Later windows leave them to `Drift`.
+_FIRST_WINDOWS = 2
 
 
 class _Consumed(NamedTuple):
@@ -43,6 +48,8 @@ class _Consumed(NamedTuple):
     """The tightest clip that it has asked for, or NaN."""
     gave: bool
     """Its own gradient is part of the reduced one. If not, it may clear `.grad`, and lose its edits."""
+    stale: bool
+    """The call would use a `.grad` that was not cleared before backward added to it."""
 
 
 class _Kept(NamedTuple):
@@ -63,22 +70,26 @@ def max_norm(verdict: Verdict) -> float | None:
 
 
 def consumed_section(window: AccumulationWindow, call: Call) -> Section:
-    unshared, limit = window.program.unshared, window.max_norm
+    unshared, limit, gradients = window.program.unshared, window.max_norm, window.gradients
+    uses = call.op is Op.CLIP or call.hyper is not None
     fields = _Consumed(
         _digest_of_edits(window),
         bool(window.edits and unshared and window.edits.groups(unshared)),
         math.nan if limit is None else limit,
         bool(window.contents.contributed & window.program.consumed),
+        bool(uses and gradients.leftover and (gradients.ran or window.weight)),
     )
-    return Section(fields, "Q?d?", partial(_judge_consumed, window.context))
+    return Section(fields, "Q?d??", partial(_judge_consumed, window.context))
 
 
 def _digest_of_edits(window: AccumulationWindow) -> int:
     if not window.edits or not (groups := window.edits.groups(window.program.shared & ~window.unreduced)):
         return 0
-    reads = window.count < _FIRST_WINDOWS or window.count % _COMPARE_EVERY == 0
+    reads = window.count < _FIRST_WINDOWS
 
-    def numbers(step: Edit) -> list[float | None]:
+    def numbers(step: Edit) -> Sequence[float | None]:
+        if isinstance(step, Replace):
+            return [int(step.checksum)]
         known = reads and not isinstance(step, Agreed)
         return [float(value) if known or isinstance(value, float) else None for value in step]
 
@@ -97,17 +108,20 @@ def _editors(verdict: Verdict) -> list[int]:
 
 
 def _judge_consumed(context: RankContext, verdict: Verdict) -> None:
+    if any(stale := verdict[_Consumed].stale):
+        raise Disagreement(f"`.grad` on {context.ranks_where(stale)} {NOT_CLEARED}")
     if not any(digests := verdict[_Consumed].edits):
         return
     first, *others = _editors(verdict)
     if odd := [rank for rank in others if digests[rank] != digests[first]]:
         raise Disagreement(
-            f"`.grad` was not scaled or clamped on {context.ranks(odd)} as it was on "
+            f"`.grad` was not edited on {context.ranks(odd)} as it was on "
             f"{context.ranks([first])}. Each holds a part of one gradient, so make the same edits "
             "with the same numbers on all of them. If they run different numbers of backward passes, run "
             "all but the last under optimizer.no_sync(). To divide by each rank's own count, use "
             "optimizer.backward(loss, weight=count). To clip parameters that are `unshared` along with "
-            f"the others, use optimizer.clip_grad_norm_(). {ONE_RANK}"
+            "the others, use optimizer.clip_grad_norm_(). To hand in a gradient of each rank's own, assign "
+            "it to `.grad`."
         )
 
 
@@ -116,9 +130,13 @@ def share_consumed(window: AccumulationWindow, verdict: Verdict) -> None:
     digests, context = verdict[_Consumed].edits, window.context
     if any(verdict[_Consumed].edits_unshared):
         window.apply_edits(window.program.unshared)  # In the norm they are one sum, which has no factor.
+    common = window.program.shared & ~window.unreduced
     if len(set(digests)) == 1:
+        steps = chain.from_iterable(window.edits.groups(common)) if digests[0] else ()
+        factors = (step.factor for step in steps if type(step) is Scale)
+        window.compared = list({id(one): one for one in factors if isinstance(one, Tensor)}.values())
         return
-    source, common = _editors(verdict)[0], window.program.shared & ~window.unreduced
+    window.compared, source = [], _editors(verdict)[0]
     groups = window.edits.groups(common if context.rank == source else 0)
     with context.all_or_nothing():
         own = [(on_host(steps), params) for steps, params in groups.items()]
@@ -143,8 +161,6 @@ def kept_section(window: AccumulationWindow, call: Call) -> Section:
 
 
 def _judge_kept(context: RankContext, program: Program, held: Bits, verdict: Verdict) -> None:
-    if verdict.only_norm:
-        return
     everyone = verdict[_Kept]
     if len(set(everyone.edit)) > 1:
         gave, edit = np.array(everyone.gave), np.array(everyone.edit)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from distopt._compat.stand_in import StandIn
 from distopt._compat.tensors import scale_each
 from distopt.errors import DistoptError
 from distopt.plan import Policy
@@ -16,6 +17,7 @@ from distopt.runtime.buckets.program import Program
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.grads.edits import EditWatch, GradEdit, address, gradients_of
+from distopt.runtime.grads.operators import Request, on_plain
 from distopt.runtime.grads.placeholder import ConsumedGrad, Ledger, add_gradients
 
 _NO_PLACEHOLDER = object()
@@ -33,11 +35,11 @@ class LocalGradients:
         self.params, self.consumed = program.params, program.consumed
         self.kept = program.everything & ~self.consumed
         self._watched = self.kept & program.in_optimizer
-        self._watch, self._leftovers = (EditWatch(self.params, self._watched) for _ in range(2))
-        self.ledger = Ledger([spec.name for spec in program.specs], policy.consumed_by, bool(policy.split))
+        self._watch = EditWatch(self.params, self._watched)
+        self.ledger = Ledger([spec.name for spec in program.specs], policy.consumed_by)
         self._placeholders: list[Any] = [_NO_PLACEHOLDER] * len(self.params)
         for index in bits.members(self.consumed):
-            self._placeholders[index] = ConsumedGrad(self.params[index], self.ledger, index)
+            self._placeholders[index] = ConsumedGrad.of(self.params[index], self.ledger, index)
         self._unheld = max(self._holders(self.consumed), default=0)
         self._covered: Bits = 0
         """Where distopt has left a placeholder."""
@@ -47,6 +49,8 @@ class LocalGradients:
         """Where torch.optim would see a tensor in a consumed `.grad`."""
         self.zeroed: Bits = 0
         """Cleared in place. For torch.optim that is a gradient of zero, rather than none."""
+        self.leftover: Bits = 0
+        """Consumed gradients that an update has used, and that were not cleared since."""
         self._foreign: Bits = 0
         """Namesakes whose placeholder stands for other ranks' alone, so that all answer the same norms."""
         self.weight = 0.0
@@ -62,9 +66,11 @@ class LocalGradients:
         self._note_counted()
         self._forget()
         self._watch.forget()
-        self._leftovers.record()
         self.current = False
         """The placeholders stand for this micro-batch, and not for one that `step()` has used up."""
+
+    def note_used_up(self, used: Bits) -> None:
+        self.leftover = used & self._covered
 
     def _note_counted(self) -> None:
         self.cleared: Bits = 0
@@ -163,7 +169,8 @@ class LocalGradients:
     def discard(self) -> None:
         for index in range(len(self.params)):
             self.take(index)
-        self._covered = self.present = self.zeroed = 0
+        self._covered = self.present = self.zeroed = self.leftover = 0
+        self.ledger.close(self.consumed)
         self.ledger.edits.drop(self.consumed)
         self.kept_scale = 1.0
         self.restart()
@@ -183,15 +190,18 @@ class LocalGradients:
             self._watch.forget()
 
     def inspect(self, uncover: bool = False) -> None:
-        """Notice which placeholders were cleared since distopt last looked."""
+        """Notice which placeholders were cleared or edited since distopt last looked."""
+        if self.consumed:
+            self._copy_foreign()
         if not (covered := self._covered):
             return
         gone = covered & ~self._placed(gradients_of(self.params))
-        gone &= ~self._put_back_aliases(gone)
+        self._renew_held(gone)
+        self.ledger.close(gone)
         zeroed = self.ledger.take_zeroed(covered) & ~gone
         self.ledger.drop(gone)
         self.ledger.edits.drop(gone)
-        self._renew_held(gone)
+        self.leftover &= ~(gone | zeroed)
         self.present &= ~gone
         self.zeroed = self.zeroed & ~gone | zeroed & ~self._foreign
         self.cleared |= gone | zeroed
@@ -203,11 +213,22 @@ class LocalGradients:
                 self.params[index].grad = self.ledger.take(index)
             self._covered = 0
 
+    def _copy_foreign(self) -> None:
+        """A stand-in that the user has assigned to a `.grad` counts as its values."""
+        grads = gradients_of(self.params)
+        foreign = bits.of(map(isinstance, grads, repeat(StandIn))) & ~self._placed(grads)
+        for index in bits.members(foreign & ~self._put_back_aliases(foreign & self._covered)):
+            self.params[index].grad = cast(Tensor, grads[index]).clone()
+
     def _put_back_aliases(self, among: Bits) -> Bits:
         """`param.grad = param.grad.detach().mul_(2)` clears nothing."""
         grads, found = gradients_of(self.params) if among else [], 0
         for index, grad in bits.pick(enumerate(grads), among & bits.of(map(is_not, grads, repeat(None)))):
-            if isinstance(grad, ConsumedGrad) and grad.base is self._placeholders[index]:
+            if (
+                isinstance(grad, ConsumedGrad)
+                and grad.is_root
+                and grad.source is self._placeholders[index].source
+            ):
                 found |= 1 << index
         self.place(found)
         return found
@@ -221,8 +242,13 @@ class LocalGradients:
         if max(holders, default=0) > self._unheld:
             for index, count in zip(bits.members(gone), holders, strict=True):
                 if count > self._unheld:
-                    self._placeholders[index].outdated = True
-                    self._placeholders[index] = ConsumedGrad(self.params[index], self.ledger, index)
+                    self._placeholders[index].source.stay(self.ledger.serve().snapshot(index))
+                    self._placeholders[index] = ConsumedGrad.of(self.params[index], self.ledger, index)
+
+    def let_go(self) -> None:
+        """At the end. What the user holds keeps its values."""
+        self.lift()
+        self._renew_held(self._covered)
 
     def inspect_outside_backward(self, another_pass: bool = False) -> None:
         """`inspect`, which can here also tell a gradient that was set by hand."""
@@ -239,8 +265,6 @@ class LocalGradients:
             return True
         for index in bits.members(self.consumed & ~self._covered):
             grad = self.params[index].grad
-            if isinstance(grad, ConsumedGrad):
-                grad.require_current()
             if grad is not None and grad is not self._placeholders[index]:
                 return True
         if self.ran or self.by_hand:
@@ -248,8 +272,28 @@ class LocalGradients:
         pairs = bits.pick(zip(gradients_of(self.params), self._published, strict=True), self.kept)
         return any(grad is not None and address(grad) != published for grad, published in pairs)
 
-    def leftovers_were_edited(self) -> bool:
-        return self._leftovers.look(True) is GradEdit.EDITED
+    def has_leftovers(self) -> bool:
+        """Whether some `.grad` still has values from before the last update. This may wait for a device."""
+        return bool(self.leftover) or any(grad.any() for grad in self._existing(self._watched))
+
+    def like(self, index: int) -> Tensor:
+        return self._placeholders[index].like
+
+    def edit_whole(self, index: int, request: Request) -> None:
+        source = self._placeholders[index].source
+        whole = source.open(blank=False)
+        on_plain(whole, request)
+        source.write(whole)
+
+    def make_own(self, index: int, whole: Tensor, replaces: bool) -> None:
+        """Let this be the rank's own gradient. It `replaces` a reduced one, or else only the rank's own."""
+        if replaces:
+            self.cleared |= 1 << index
+            self.leftover &= ~(1 << index)
+            self.ledger.edits.drop(1 << index)
+        if index not in self.ledger.unreduced:
+            self.ledger.added |= 1 << index
+        self.ledger.put(index, whole)
 
     # The tensors.
 
@@ -264,7 +308,7 @@ class LocalGradients:
 
     def _peek(self, index: int) -> Tensor | None:
         grad = self.params[index].grad
-        return grad.ledger.unreduced.get(grad.number) if isinstance(grad, ConsumedGrad) else grad
+        return self.ledger.unreduced.get(index) if grad is self._placeholders[index] else grad
 
     def _existing(self, among: Bits) -> list[Tensor]:
         return [grad for grad in map(self._peek, bits.members(among)) if grad is not None]
@@ -281,7 +325,7 @@ class LocalGradients:
     def take(self, index: int) -> Tensor | None:
         param = self.params[index]
         grad, param.grad = param.grad, None
-        return grad.ledger.take(grad.number) if isinstance(grad, ConsumedGrad) else grad
+        return self.ledger.take(index) if grad is self._placeholders[index] else grad
 
     def give_back(self, index: int, grad: Tensor) -> None:
         held = self.take(index)
@@ -334,13 +378,14 @@ class LocalGradients:
     def take_over(self, earlier: "LocalGradients") -> None:
         """Go on from the record of fewer parameters, between two updates."""
         earlier.inspect()
-        earlier.lift()
+        earlier.let_go()
 
         def renumbered(chosen: Bits) -> Bits:
             ids = set(map(id, bits.pick(earlier.params, chosen)))
             return bits.of(id(param) in ids for param in self.params) & self.consumed
 
         self.zeroed, self.present = renumbered(earlier.zeroed), renumbered(earlier.present)
+        self.leftover, self.ledger.past = renumbered(earlier.leftover), earlier.ledger.past
         self.cover()
         for index in bits.members(self.kept):
             self.publish(index, [self.params[index].grad])

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distopt._compat.grad_ops import FOREACH, UNSCALE
+from distopt._compat.grad_ops import FOREACH, TO_COPY, UNSCALE
 from distopt.runtime.grads.pending_edits import Clamp
 
 _aten = torch.ops.aten
+_ANSWERED = {*FOREACH.values(), _aten.norm, _aten.clamp_}
 
 
 class Norm(NamedTuple):
@@ -61,7 +62,7 @@ def requests(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
     if operator is UNSCALE:
         return [(first, Unscale(*rest))]
     tensors, operator = (first if operator in FOREACH else [first]), FOREACH.get(operator, operator)
-    if "out" in given or not isinstance(tensors[0], Tensor):
+    if "out" in given or not isinstance(tensors[0], Tensor) or operator not in _ANSWERED:
         return None
     asked: list[tuple[Any, Request | None]]
     if operator in (_aten.linalg_vector_norm, _aten.norm):
@@ -72,7 +73,18 @@ def requests(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
         ]
     else:
         asked = [(tensors, _edit(operator, rest, kwargs))]
+    if any(isinstance(request, Clamp) for _, request in asked) and any(map(Tensor.is_complex, tensors)):
+        return None  # For torch's own error.
     return None if any(request is None for _, request in asked) else asked  # type: ignore[return-value]
+
+
+def widened_to(func: Any, tensor: Tensor, kwargs: Mapping[str, Any]) -> torch.dtype | None:
+    """The dtype, if the call only casts to one that has all of the tensor's values."""
+    if func is not TO_COPY or (dtype := kwargs.get("dtype")) is None or not dtype.is_floating_point:
+        return None
+    stays = kwargs.get("device") in (None, tensor.device) and not kwargs.get("pin_memory")
+    alike = kwargs.get("memory_format") in (None, torch.preserve_format)
+    return dtype if stays and alike and dtype.itemsize > tensor.itemsize and not tensor.is_complex() else None
 
 
 def _norm(tensor: Tensor, given: Mapping[str, Any]) -> Norm | None:

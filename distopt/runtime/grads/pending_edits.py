@@ -1,10 +1,10 @@
-"""The scalar edits of consumed gradients, which are recorded, and made as late as possible."""
+"""The edits of consumed gradients, which are recorded, and made as late as possible."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from distopt._compat.autograd import version
 from distopt._compat.tensors import scale_each
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
-from distopt.runtime.core.tensors import widest_float
+from distopt.runtime.core.tensors import widest_float, words
 
 Operand = float | Tensor
 """A tensor is on an accelerator, has no dimensions, and is distopt's own copy."""
@@ -40,8 +40,23 @@ class Clamp(NamedTuple):
             tensor.clamp_(self.low, self.high)
 
 
-Edit = Scale | Clamp
+class Replace(NamedTuple):
+    """All elements, after an edit of the whole gradient. It is the first of its steps."""
+
+    whole: Tensor
+    checksum: Tensor
+
+    @classmethod
+    def of(cls, whole: Tensor) -> "Replace":
+        return cls(whole, words(whole).sum(dtype=words(whole).dtype))
+
+
+Edit = Scale | Clamp | Replace
 Steps = tuple[Edit, ...]
+
+
+def only_scale(steps: Iterable[Edit]) -> bool:
+    return {Clamp, Replace}.isdisjoint(map(type, steps))
 
 
 def product(steps: Steps) -> Operand:
@@ -51,15 +66,15 @@ def product(steps: Steps) -> Operand:
 
 
 def on_host(steps: Steps) -> Steps:
-    """The same with numbers only. This waits for a device."""
-    return tuple(type(step)(*map(float, step)) for step in steps)
+    """This waits for a device."""
+    return tuple(type(step)(*map(Tensor.cpu if isinstance(step, Replace) else float, step)) for step in steps)  # type: ignore[arg-type]
 
 
 def make(steps: Steps, values: list[Tensor]) -> None:
     """Edit these parts of reduced gradients in place. Some may be on the host."""
     for device in {part.device for part in values}:
         for step in on_host(steps) if device.type == "cpu" else steps:
-            step.apply([part for part in values if part.device == device])
+            cast(Scale | Clamp, step).apply([part for part in values if part.device == device])
 
 
 class PendingEdits:
@@ -120,7 +135,5 @@ class PendingEdits:
     def _identities(self) -> dict[int, int]:
         return dict(zip(self.steps, map(id, self.steps.values()), strict=True))
 
-    def clamps(self, params: Iterable[int] | None = None) -> bool:
-        """Whether any is more than a factor."""
-        chosen = self.steps.values() if params is None else filter(None, map(self.steps.get, params))
-        return Clamp in map(type, chain.from_iterable(chosen))
+    def only_scale(self) -> bool:
+        return only_scale(chain.from_iterable(self.steps.values()))

@@ -1,8 +1,8 @@
 """Which gradients the coming update is made of, and where each of them is."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import repeat
 from operator import is_not
@@ -21,7 +21,7 @@ from distopt.runtime.core.hyperparams import Hyperparams
 from distopt.runtime.core.progress import Progress
 from distopt.runtime.grads.edits import gradients_of
 from distopt.runtime.grads.local_grads import LocalGradients
-from distopt.runtime.grads.pending_edits import PendingEdits, make
+from distopt.runtime.grads.pending_edits import PendingEdits, Replace, Steps, make
 
 
 class WindowState(IntEnum):
@@ -65,12 +65,10 @@ class Contents(NamedTuple):
 class Findings:
     """What has been found out about the reduced gradient. It is forgotten as soon as that is another."""
 
-    norms: dict[float, Tensor] = field(default_factory=dict)
-    """Of the parameters, as it lies in the buckets now, by order. For order 2 they are squared."""
+    squares: Tensor | None = None
+    """The parameters' squared L2 norms, as it lies in the buckets now."""
     weights: tuple[float, float] = (0.0, 0.0)
     """The sample weights for which those hold: of all ranks, and of this one."""
-    read: bool = False
-    """The loop has been given one of them."""
     observed: Tensor | None = None
     """The squared norms as the reduction left them, if a stage observes."""
     by_backward: bool = False
@@ -81,12 +79,24 @@ class Findings:
     """The product of the factors by which distopt has clipped."""
 
 
+def make_in_buckets(program: Program, edits: Mapping[Steps, Bits]) -> None:
+    for steps, params in edits.items():
+        buckets = [(bucket, bucket.slots_of(params)) for bucket in program.optimized if bucket.mask & params]
+        if isinstance(first := steps[0], Replace):
+            steps = steps[1:]
+            for bucket, slots in buckets:
+                bucket.overwrite_gradient(slots.bit_length() - 1, first.whole)
+        make(steps, [part for bucket, slots in buckets for part in bucket.reducer.editable(slots)])
+
+
 class AccumulationWindow:
     """The micro-batches of one update; without `accumulate`, one. For the model's threads only."""
 
     def __init__(self, context: RankContext, program: Program, progress: Progress) -> None:
         self.context, self.program, self.progress = context, program, progress
         self.gradients = LocalGradients(program, context.chain.policy)
+        self.compared: list[Tensor] = []
+        """The last update's factors that lie on a device, and should be the same on all ranks."""
         self.count = -1
         """The windows that have ended."""
         self.bad_batch = False
@@ -144,14 +154,16 @@ class AccumulationWindow:
     def edits(self) -> PendingEdits:
         return self.gradients.ledger.edits
 
-    def apply_edits(self, among: Bits = -1) -> None:
-        """Make the pending edits in the buckets. All ranks do this together, while the worker is idle."""
-        for steps, params in self.edits.groups(among).items():
-            buckets = (bucket for bucket in self.program.optimized if bucket.mask & params)
-            values = [part for bucket in buckets for part in bucket.reducer.editable(bucket.slots_of(params))]
-            make(steps, values)
+    def take_edits(self, among: Bits = -1) -> dict[Steps, Bits]:
+        """The caller makes them in the buckets."""
+        groups = self.edits.groups(among)
         self.edits.drop(among & self.program.everything)
-        self.findings.norms.clear()
+        self.findings.squares = None
+        return groups
+
+    def apply_edits(self, among: Bits = -1) -> None:
+        """All ranks do this together, after a handshake, while the worker is idle."""
+        make_in_buckets(self.program, self.take_edits(among))
 
     def kept_in_optimizer(self) -> Bits:
         """The optimizer's parameters that have a kept `.grad` now."""
@@ -243,7 +255,7 @@ class AccumulationWindow:
         """Let the update use the kept gradients as they are now."""
         for bucket in self.program.optimized:
             if not bucket.plan.consumed:
-                self.findings.norms.clear()
+                self.findings.squares = None
                 grads = gradients_of(bucket.params)
                 bucket.reducer.adopt(grads)
                 self._set_used(bucket, bucket.params_of(bits.of(map(is_not, grads, repeat(None)))))

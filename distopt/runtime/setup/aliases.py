@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from distopt._compat import storage
 from distopt._compat.dtensor import local_tensor
 from distopt.runtime.core import graphs
 from distopt.runtime.core.params import ParamAdapter
+from distopt.transport import Control
 
 
 @contextlib.contextmanager
@@ -48,7 +50,20 @@ def aliases_kept(
     return _put_back(held, always=True)
 
 
+def _in_other_processes(adapters: Sequence[ParamAdapter]) -> list[ParamAdapter]:
+    return [one for one in adapters if storage.is_in_another_process(one.tensor.untyped_storage())]
+
+
+def shared_memory_kept(
+    adapters: Sequence[ParamAdapter], control: Control
+) -> contextlib.AbstractContextManager[None]:
+    """Collective. Another process goes on seeing the weights, unless that process is another rank."""
+    files = {one: storage.shared_file(one.tensor.untyped_storage()) for one in _in_other_processes(adapters)}
+    users = Counter(
+        chain.from_iterable(control.exchange(set(files.values()), "the other ranks' shared memory"))
+    )
+    return _put_back([one for one, file in files.items() if file and users[file] == 1], always=True)
+
+
 def shared_memory_kept_on_error(adapters: Sequence[ParamAdapter]) -> contextlib.AbstractContextManager[None]:
-    """Otherwise it is left behind, since the other processes may be the other ranks."""
-    shared = [one for one in adapters if storage.is_in_another_process(one.tensor.untyped_storage())]
-    return _put_back(shared, always=False)
+    return _put_back(_in_other_processes(adapters), always=False)

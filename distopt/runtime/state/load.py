@@ -48,7 +48,7 @@ def fit(given: Entry, state: ParamState, group: Mapping[str, Any], rule: Rule | 
 def _not_ours(name: str) -> CheckpointError:
     return CheckpointError(
         f"The state of {name} is a shard from another rank or another plan. Load each rank's own state dict "
-        "under the same strategy and world size, save after consolidate_state_dict(), or use distopt.save()."
+        "under the same strategy and world size, or save state_dict(), which loads anywhere."
     )
 
 

@@ -1,25 +1,36 @@
 """All of an optimizer's state, between two updates: by parameter, and how far training has come."""
 
 import copy
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from distopt.errors import CheckpointError, DistoptError
 from distopt.kernels.compact import NOISY
+from distopt.meta import STAGE_STATE
 from distopt.runtime.buckets.bucket import OptimizedBucket
+from distopt.runtime.buckets.parts import LiveParts, is_scattered
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.hyperparams import Hyperparams
+from distopt.runtime.core.shelf import Kind
 from distopt.runtime.grads.window import AccumulationWindow, WindowState
 from distopt.runtime.setup.inventory import Inventory
-from distopt.runtime.shard import MOMENTUM
+from distopt.runtime.shard import MOMENTUM, SHARD
 from distopt.runtime.state import load, save
 from distopt.runtime.state.param_state import SAME_BUILD, ParamState, states_of
 from distopt.runtime.state.save import PROGRESS
+from distopt.runtime.state.whole_state import offered
 
 _ADDED = "added_options"
+
+
+class Loading(NamedTuple):
+    """A state dict that fits."""
+
+    write: Callable[[], None]
+    extras: dict[Any, Any]
+    """What it has beyond the optimizer's own state, as `optimizer.state` is to show that."""
 
 
 class OptimizerState:
@@ -28,6 +39,8 @@ class OptimizerState:
     def __init__(self, window: AccumulationWindow, inventory: Inventory) -> None:
         self._window, self._inventory = window, inventory
         self._context, self._program, self._progress = window.context, window.program, window.progress
+        self._parts = LiveParts(list(filter(is_scattered, self._program.optimized)), offered)
+        self._context.shelf.offer(Kind.STATE, self._parts)
 
     def params(self) -> Iterator[ParamState]:
         return states_of(self._program.optimized)
@@ -48,9 +61,16 @@ class OptimizerState:
         revisions = [(id(bucket), bucket.store.revision) for bucket in self._program.optimized]
         return revisions, [clone.runs for clone in self._program.clones]
 
-    @property
-    def partial(self) -> bool:
-        return any(bucket.store.partial or bucket.plan.spread for bucket in self._program.optimized)
+    def keys_of(self, state: ParamState) -> set[str]:
+        """Those of a known optimizer's entry that have a place in the buckets, or will get one."""
+        group, rule = self._inventory.groups[state.spec.group], self._inventory.rules[state.spec.group]
+        assert rule is not None
+        return {"step", *state.flat_names(), *rule.state(group)}
+
+    def edit(self, changes: Iterable[tuple[ParamState, Entry, Collection[str]]]) -> None:
+        hyper = Hyperparams(self._inventory.groups, self._inventory.rules)
+        for state, changed, removed in changes:
+            state.edit(changed, removed, hyper)
 
     @property
     def rounds_by_count(self) -> bool:
@@ -96,44 +116,34 @@ class OptimizerState:
             values["counters"] = tuple(counters)
         return values
 
-    def consolidate(self, root: int) -> dict[Tensor, Entry] | None:
-        """Collective. The whole state on `root`, in host memory, gathered a bucket at a time."""
-        whole = self.entries()
-        if any(bucket.optimizer.per_rank for bucket in self._program.optimized):
-            warnings.warn(
-                "This optimizer shares out its own work, so no rank has its whole state, even after "
-                "consolidate_state_dict(). Use distopt.save(), or save the state_dict() of every rank.",
-                stacklevel=2,
-            )
-        if self._program.sets > 1:
-            warnings.warn(
-                "Other ranks have other experts under the same names, and the consolidated state has only "
-                "those of the rank that gets it. Use distopt.save() to keep all.",
-                stacklevel=2,
-            )
-        with self._context.all_or_nothing():
-            for bucket in self._program.optimized:
-                whole |= save.consolidated(self._context, bucket, root)
-        return whole if self._context.rank == root else None
+    def as_torch_has_it(self, entries: Mapping[Tensor, Entry]) -> dict[Tensor, Entry]:
+        """From whole entries, one for every parameter of the optimizer."""
+        inventory, counted = self._inventory, self.rounds_by_count
+        return {
+            param: save.whole_entry(entries.get(param, {}), param, group, rule, counted)
+            for group, rule in zip(inventory.groups, inventory.rules, strict=True)
+            for param in group["params"]
+        }
 
-    def export(self, packed: dict[str, Any], entries: Mapping[Tensor, Entry] | None) -> dict[str, Any]:
-        """Fill a state dict of torch.optim's with whole `entries` or, without any, with portable ones."""
-        inventory, groups, progress = self._inventory, packed["param_groups"], self.progress()
-        if entries is None:
-            self.complete()
-            portable = {
-                state.param: save.portable(state, self._context.ownership.drifts) for state in self.params()
-            }
+    def portable(self) -> dict[Tensor, Entry]:
+        self.complete()
+        drifts = self._context.ownership.drifts
+        return self.empty_entries() | {state.param: save.portable(state, drifts) for state in self.params()}
+
+    def state_dict(self, entries: Mapping[Any, Any], in_groups: bool) -> dict[str, Any]:
+        """In torch.optim's layout. With `in_groups`, the progress is in the first group as well."""
+        numbers: dict[int, int] = {}
+        groups = []
+        for group in self._inventory.groups:
+            own = [numbers.setdefault(id(param), len(numbers)) for param in group["params"]]
+            groups.append({key: value for key, value in group.items() if key != "params"} | {"params": own})
+        progress = self.progress()
+        state = {numbers[id(key)] if isinstance(key, Tensor) else key: one for key, one in entries.items()}
+        if in_groups:
             groups[0] |= self._progress_for_group()
-        counted = self.rounds_by_count
-        exported = {} if entries is None else save.loose_state(progress)
-        for group, keys, rule in zip(inventory.groups, groups, inventory.rules, strict=True):
-            for param, key in zip(group["params"], keys["params"], strict=True):
-                if entries is None:
-                    exported[key] = portable.get(param, {})
-                else:
-                    exported[key] = save.whole_entry(entries.get(param, {}), param, group, rule, counted)
-        return {**packed, "state": exported, PROGRESS: progress}
+        else:
+            state = save.loose_state(progress) | state
+        return {"state": state, "param_groups": groups, PROGRESS: progress}
 
     def _progress_for_group(self) -> Entry:
         """The progress again, if a run depends on it, since `get_state_dict` keeps only state and groups."""
@@ -165,8 +175,10 @@ class OptimizerState:
         if not inventory.cohort:
             self._progress.load_state_dict({"update_count": self._most_steps(fitted)})
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take a whole state dict, or this rank's own shard. Nothing changes unless all of it fits."""
+    def fit_state_dict(
+        self, state_dict: Mapping[str, Any], localise: Callable[[ParamState, Entry], Entry]
+    ) -> Loading:
+        """A whole state dict, or this rank's own shard. `localise` sees each entry first."""
         self.require_closed_window("load_state_dict()")
         inventory = self._inventory
         try:
@@ -187,6 +199,7 @@ class OptimizerState:
             for group, names in zip(inventory.groups, keys, strict=True)
             for param, key in zip(group["params"], names, strict=True)
         }
+        given |= {state.param: localise(state, given[state.param]) for state in self.params()}
         if added := (saved[0].get(PROGRESS) or {}).get(_ADDED):
             saved = [options | group for options, group in zip(added, saved, strict=True)]
         merged = self.merged_groups(saved)
@@ -204,8 +217,28 @@ class OptimizerState:
             # torch.optim saves what an optimizer keeps for no parameter beside the parameters' entries.
             (counters,) = values.get("counters") or self.progress()["counters"]
             values = {**values, "counters": (counters | {"state": copy.deepcopy(loose)},)}
-        with self._context.all_or_nothing():
-            self.restore(merged, lambda state: fitted[state.param], values)
+        extras = {} if self._program.clones else copy.deepcopy(loose)
+
+        def write() -> None:
+            with self._context.all_or_nothing():
+                self.restore(merged, lambda state: fitted[state.param], values)
+
+        return Loading(write, extras | self._extras(fitted))
+
+    def _extras(self, fitted: Mapping[Tensor, Entry]) -> dict[Tensor, Entry]:
+        def placed(value: Any) -> Any:
+            return (
+                value.to(self._context.device, copy=True)
+                if isinstance(value, Tensor)
+                else copy.deepcopy(value)
+            )
+
+        found = {}
+        for state in (one for one in self.params() if one.known):
+            entry = fitted[state.param]
+            if keys := entry.keys() - {SHARD, MOMENTUM, "max_exp_avg_sq", *STAGE_STATE, *self.keys_of(state)}:
+                found[state.param] = {key: placed(value) for key, value in entry.items() if key in keys}
+        return found
 
     def merged_groups(self, saved: Sequence[Mapping[str, Any]]) -> list[Entry]:
         """The groups as they will be with the saved options. Raises if those do not fit."""

@@ -33,7 +33,7 @@ def _on_clone(action: _Action, clone: OptimizerClone, optimizer: Optimizer) -> A
 class MethodCall:
     """Runs a method on each clone of an optimizer. If it moves weights, their owners then send them.
 
-    `changed` is called if it may have changed the state. For the user's thread.
+    `before` is called before the optimizer's code looks at the state. For the user's thread.
     """
 
     def __init__(
@@ -44,11 +44,11 @@ class MethodCall:
         original: Optimizer,
         probe: Probe,
         name: str,
-        changed: Callable[[], None],
+        before: Callable[[], object],
     ) -> None:
-        self._backward, self._probe, self._name, self._changed = backward, probe, name, changed
+        self._backward, self._probe, self._name = backward, probe, name
         self._window, self._context, self._program = backward.window, backward.context, backward.program
-        self._coordinator, self._groups = coordinator, groups
+        self._coordinator, self._groups, self._before = coordinator, groups, before
         self._clones = [clone for clone in self._program.clones if clone.original is original]
         members = [member for clone in self._clones for member in clone.members]
         self._members = cast(list[GenericBucketOptimizer], members)
@@ -83,14 +83,16 @@ class MethodCall:
 
     def _everywhere(self, action: _Action) -> Any:
         self._backward.await_update()
+        self._before()
         self._program.follow_optimizers()
         clones = self._clones
         effect = self._probe.effect(action, [self._groups[i] for i in clones[0].groups], clones[0].counters())
         if effect.needs_all and clones[0].in_parts:
             raise self._needs_all()
-        if effect.changes_state:
-            self._changed()
-        with torch.inference_mode(False), torch.no_grad():
+        # If it moves weights, the ranks meet first, and so none is reading.
+        alone = effect.changes_state and not effect.moves_weights
+        rewriting = self._context.shelf.rewriting() if alone else contextlib.nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), self._context.busy, rewriting:
             if effect.moves_weights:
                 self._before_moving()
             else:
@@ -153,7 +155,7 @@ def _with_gradients(member: GenericBucketOptimizer) -> Iterator[torch.Tensor]:
     """The stand-ins, each with what its parameter has in `.grad`."""
     for param, stand_in, _, _ in member.pairs():
         if isinstance(grad := param.grad, ConsumedGrad):
-            stand_in.grad = ConsumedGrad(stand_in, grad.ledger, grad.number)
+            stand_in.grad = grad.data if grad.dtype == stand_in.dtype else grad.to(stand_in.dtype)
         elif grad is not None:
             stand_in.grad = grad.to(stand_in.dtype)
         yield stand_in

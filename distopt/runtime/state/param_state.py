@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 
 from distopt._compat.tensors import tree_map_with_path
 from distopt.meta import STAGE_STATE
+from distopt.runtime.buckets import parts
 from distopt.runtime.buckets.bucket import OptimizedBucket
-from distopt.runtime.buckets.store import Entry
-from distopt.runtime.shard import SHARD, Box, boxes
+from distopt.runtime.buckets.store import Entry, own_range
+from distopt.runtime.core.boxes import Box, boxes
+from distopt.runtime.core.hyperparams import Hyperparams
+from distopt.runtime.shard import SHARD
 
 SAME_BUILD = "Build the model and the optimizer as they were when the state was saved."
 
@@ -25,7 +28,7 @@ class ParamState:
         self.param, self.spec, self.adapter = bucket.params[slot], bucket.specs[slot], bucket.adapters[slot]
         self.known = self.spec.states is not None
         """distopt knows the rule. If not, the optimizer's own state is never cut."""
-        self.sharded = bucket.plan.sharded
+        self.sharded, self.scattered = bucket.plan.sharded, parts.is_scattered(bucket)
         self.per_rank = self.spec.local or bucket.optimizer.per_rank
         """Each rank has state of its own for it."""
         self.extent = self._store.extent(slot)
@@ -77,13 +80,21 @@ class ParamState:
 
     def owned(self) -> tuple[int, int]:
         """The range that this rank owns. If there is none, it may end before it starts."""
-        if not self._holders.counts:
-            return 0, 0  # It has a copy of what others own.
-        _, first, last = self._bucket.plan.slots[self._slot]
-        low, high = (
-            (first, last) if self._context.ownership.drifts else self._bucket.plan.owned(self._holders.rank)
-        )
-        return (max(low, first) - first) // self._width, (min(high, last) - first) // self._width
+        low, high = parts.owned(self._bucket, self._slot)
+        return low // self._width, high // self._width
+
+    def own_range(self, whole: Tensor) -> Tensor:
+        return own_range(self.adapter, self.extent, whole)
+
+    def like_whole(self, real: torch.dtype) -> Tensor:
+        """A meta tensor like all of one of the flat tensors, if this rank's reals have that dtype."""
+        dtype = real.to_complex() if self.adapter.complex else real
+        if self.frame and self._width == 1:
+            return torch.empty(self.frame[1], dtype=dtype, device="meta")
+        return torch.empty_like(self.adapter.like, dtype=dtype)
+
+    def edit(self, changed: Entry, removed: Collection[str], hyper: Hyperparams) -> None:
+        self._bucket.optimizer.edit(self._slot, changed, removed, hyper)
 
     def boxes(self, flat: Tensor, limit: float = math.inf) -> list[Box]:
         """What this rank owns of one of the flat tensors, by its place in the whole parameter."""

@@ -18,15 +18,15 @@ from torch import Tensor
 from distopt.plan import Spread
 from distopt.runtime.buckets import replicas
 from distopt.runtime.buckets.program import Program
-from distopt.runtime.buckets.samples import Sample, Sampler, as_integers
+from distopt.runtime.buckets.samples import Sample, Sampler
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.header import Call, Section, Verdict
+from distopt.runtime.core.tensors import as_integers
 
 # The checksums cover all dense, trained weights in this many updates.
 SWEEP = 8
 # Of frozen weights and sparse tables, which an update does not read, they take this many parts each time.
 _IDLE_PARTS, _IDLE_NUMEL = 4, 1 << 18
-_FIRST_PAUSE = 100
 
 
 class _Fields(NamedTuple):
@@ -47,11 +47,13 @@ class Drift:
     def section(self, call: Call) -> Section:
         return Section(_Fields(self._report), f"{self._format.size}s")
 
-    def sample(self, equal: bool) -> None:
-        self._report = self._format.pack(*(part for watch in self._watches for part in watch.sample(equal)))
+    def sample(self, equal: bool, factors: Sequence[Tensor]) -> None:
+        """The `factors` have no dimensions, and should be the same on all ranks too."""
+        samples = (watch.sample(equal, factors) for watch in self._watches)
+        self._report = self._format.pack(*itertools.chain.from_iterable(samples))
 
     def parted(self, verdict: Verdict) -> list[Callable[[], str]]:
-        """After an update. All ranks then call what this returns, for the warnings."""
+        """After an update. All ranks then call what this returns, for the error."""
         columns = list(zip(*map(self._format.unpack, verdict[_Fields].report), strict=True))
         rows = zip(self._watches, columns[::2], columns[1::2], strict=True)
         return [
@@ -86,16 +88,16 @@ class DriftWatch:
         self._uncompared: deque[Sample] = deque()
         self._due = 0
         """How many of those have reached the host on all ranks."""
-        self._updates, self._resume_at, self._pause = 0, 0, _FIRST_PAUSE
+        self._updates = 0
 
-    def sample(self, equal: bool) -> tuple[int, int]:
+    def sample(self, equal: bool, factors: Sequence[Tensor]) -> tuple[int, int]:
         """Before an update. `equal` says that the weights should now be the same on all ranks.
 
         Returns how many more samples have reached this host, and the digest of those that are due.
         """
-        if equal and self._context.size > 1 and self._updates >= self._resume_at:
+        if equal and self._context.size > 1:
             self._latest = self._sampler.take(
-                [*self._busy[self._updates % SWEEP :: SWEEP], *self._idle_parts()]
+                [*self._busy[self._updates % SWEEP :: SWEEP], *self._idle_parts()], factors
             )
         waiting = [*itertools.islice(self._uncompared, self._due, None), *filter(None, [self._latest])]
         arrived = len(list(itertools.takewhile(lambda sample: sample() is not None, waiting)))
@@ -125,7 +127,7 @@ class DriftWatch:
         return False
 
     def explain(self, digests: Sequence[int]) -> str:
-        """Collective. The warning. The watch then rests, for longer each time."""
+        """Collective. The error's message."""
         context, odd = self._context, cast(int, replicas.first_odd(digests, self._firsts))
         pair = (self._firsts[odd], odd)
         samples = context.control.exchange(
@@ -137,16 +139,14 @@ class DriftWatch:
         )
         name, ranks = next(filter(None, names), None), [odd]
         if name is None:
-            name, ranks = replicas.first_difference(context, self._shared, self._spread) or (
-                "some weight",
-                ranks,
-            )
+            name, ranks = replicas.first_difference(context, self._shared, self._spread) or (None, ranks)
         self._uncompared.clear()
-        self._due, self._resume_at, self._pause = 0, self._updates + self._pause, self._pause * 10
+        self._due = 0
         return (
-            f"The replicas have drifted apart: {name} on {context.ranks(ranks)} was not that on "
-            f"{context.ranks([self._firsts[ranks[0]]])}. Edit weights and `.grad` alike on all ranks, and "
-            "seed any noise in them alike. List a parameter that is meant to differ under `unshared`."
+            f"The replicas have drifted apart: {name or 'some weight, or a factor of `.grad`,'} on "
+            f"{context.ranks(ranks)} was not that on {context.ranks([self._firsts[ranks[0]]])}. Edit weights "
+            "and `.grad` alike on all ranks, and seed any noise in them alike. List a parameter that is "
+            "meant to differ under `unshared`."
         )
 
 

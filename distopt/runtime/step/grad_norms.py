@@ -1,11 +1,9 @@
-"""Each parameter's norm of the reduced gradient, as it lies in the buckets: without the pending edits."""
+"""Each parameter's squared L2 norm of the reduced gradient, without the edits that are pending."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from distopt.plan import Spread
@@ -48,23 +46,19 @@ class GradNorms:
             self._total = squares, squares[: self.program.common_rows].sum().sqrt()
         return self._total[1]
 
-    def known(self, order: float) -> Tensor | None:
+    def known(self) -> Tensor | None:
         """What `take` would give, if that needs no other rank."""
         findings = self.window.findings
-        return findings.norms.get(order) if findings.weights[1] == self.window.weight else None
+        return findings.squares if findings.weights[1] == self.window.weight else None
 
-    def take(self, order: float, weight: float, sums: SquaredNorms | None = None) -> Tensor:
+    def take(self, weight: float, sums: SquaredNorms | None = None) -> Tensor:
         """`sums` has this rank's parts, if they were observed in a gradient that the update has used up."""
         findings = self.window.findings
-        if findings.weights[0] != weight:
-            findings.norms.clear()
-        findings.weights = (weight, self.window.weight)
-        if order not in findings.norms:
+        if findings.squares is None or findings.weights[0] != weight:
             with phase("norm"):
-                findings.norms[order] = (
-                    self._squares(weight, sums) if order == 2 else self._of_other_order(order, weight)
-                )
-        return findings.norms[order]
+                findings.squares = self._squares(weight, sums)
+        findings.weights = (weight, self.window.weight)
+        return findings.squares
 
     def _buckets(self, weight: float) -> Iterator[tuple[OptimizedBucket, float, int, bool]]:
         """Each with its sample weight and its used slots, and whether this rank has reduced it alone."""
@@ -88,38 +82,3 @@ class GradNorms:
         else:
             self._add_up_batch(squares[:common])
         return squares
-
-    def _of_other_order(self, order: float, weight: float) -> Tensor:
-        """These are rare, and are combined on the host, which waits for the device."""
-        combine, start = {math.inf: (np.maximum, 0.0), -math.inf: (np.minimum, math.inf)}.get(
-            order, (np.add, 0.0)
-        )
-        power = order if order and math.isfinite(order) else 1.0
-        rows, norms, wide = [], [], widest_float(self.context.device)
-        for bucket, divisor, used, solo in self._buckets(weight):
-            if bucket.reducer.result(divisor) is None or not bucket.counts_in_norm(solo):
-                continue
-            for slot, run in bucket.reducer.owned_parts(used, solo):
-                rows.append(bucket.norm_positions[slot])
-                norms.append(torch.linalg.vector_norm(run, order, dtype=wide).to(self.context.device))
-        own, common = np.full(len(self.program.norm_names), start), self.program.common_rows
-
-        def merge(parts: Sequence[bytes]) -> bytes:
-            return combine.reduce([np.frombuffer(part) for part in parts]).tobytes()
-
-        with np.errstate(all="ignore"):
-            if norms:
-                combine.at(own, rows, torch.stack(norms).cpu().double().numpy() ** power)
-            own[common - 1] = combine.reduce(own[common - 1 :])
-            if not self.window.progress.keeps_local:
-                what = self.window.progress.during("the gradient norm")
-                with self.context.waiting():
-                    own[:common] = np.frombuffer(
-                        self.context.control.post_merged(own[:common].tobytes(), merge, what)()
-                    )
-            elif (transport := self.context.same_batch) is not None:
-                table = np.zeros((transport.group.size, common))
-                table[transport.group.rank] = own[:common]
-                self._add_up_batch(everyones := to_device(table, wide, self.context.device))
-                own[:common] = combine.reduce(everyones.cpu().numpy())
-            return to_device(own ** (1 / power), wide, self.context.device)

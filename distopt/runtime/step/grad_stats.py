@@ -37,7 +37,7 @@ class GradStats:
     def _factors(self) -> list[tuple[Bits, Operand]]:
         """The loop's, for all parameters that the update moves."""
         window = self._window
-        if window.edits.clamps():
+        if not window.edits.only_scale():
             window.apply_edits()
         if not window.edits:
             return []
@@ -60,7 +60,7 @@ class GradStats:
             return self._squares
         assert self._weight is not None, "A stage that takes a norm has to say that it needs_whole_gradient."
         factors = self._factors()
-        squares = self._norms.take(2, self._weight)
+        squares = self._norms.take(self._weight)
         if len(factors) == 1:  # The handshake has seen to it that unshared parameters have none.
             squares = squares.clone()
             squares[: program.common_rows - 1].mul_(factors[0][1] ** 2)

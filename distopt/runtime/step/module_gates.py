@@ -2,7 +2,7 @@
 
 A C++ extension reads a tensor's memory past all of that tensor's guards. And compiled code cannot read a
 pending parameter: it would be compiled again, with a break at every weight. The gates stand only while
-weights are pending. Unlike hooks, they change neither what a module computes nor what a copy of it has.
+weights are pending.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,14 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distopt._compat.autograd import (
-    CALL_IN_PLACE,
-    PARAMETERS,
-    before_compiling,
-    is_compiled,
-    own_call,
-    was_compiled,
-)
+from distopt._compat.autograd import PARAMETERS, before_compiling, was_compiled
+from distopt._compat.calls import intercept, is_compiled, release
 from distopt._compat.dtensor import local_tensor
 from distopt.runtime.buckets.flat_params import FlatParams
 from distopt.runtime.step.waits import await_params, call_exposed, settle_all, settle_params
@@ -40,11 +34,6 @@ class _WaitingTable(dict[str, Any]):
         return dict, (list(self.items()),)
 
 
-class _Call(partial[Any]):
-    def __reduce__(self) -> Any:
-        return type(None), ()  # For a module whose own `__getstate__` does not leave it out.
-
-
 class Gate:
     """`params` are the module's own or, if it is compiled, also those of its parts."""
 
@@ -53,19 +42,16 @@ class Gate:
         self.parts: list[Gate] | None = None
         """If it is compiled: the gates inside, which the compiler may not see."""
         self._table: dict[str, Any] | None = None
-        self._calls: tuple[object, object] | None = None
-        """The gate's own, and the one that was there before."""
 
     def close(self) -> Callable[[], None]:
         """Returns what opens it again."""
         own = vars(self._module)
-        if type(own.get(CALL_IN_PLACE)) is _Call:  # It is another optimizer's gate.
+        if type(own[PARAMETERS]) is _WaitingTable:  # It is another optimizer's gate.
             settle_params(*self._params)
-        self._table, before = own[PARAMETERS], own.get(CALL_IN_PLACE)
+        self._table = own[PARAMETERS]
         own[PARAMETERS] = _WaitingTable(own[PARAMETERS])
         own[PARAMETERS].module = self._module
-        own[CALL_IN_PLACE] = _Call(self._enter, before or own_call(self._module))
-        self._calls = own[CALL_IN_PLACE], before
+        intercept(self._module, self._enter)
         return self.open
 
     def _enter(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -88,9 +74,7 @@ class Gate:
 
     def open(self) -> None:
         self._open_table()
-        own, calls, self._calls = vars(self._module), self._calls, None
-        if calls is not None and own.get(CALL_IN_PLACE) is calls[0]:  # Or the user has compiled it.
-            own[CALL_IN_PLACE] = calls[1]
+        release(self._module, self._enter)
 
 
 class ModuleGates:

@@ -1,7 +1,5 @@
 """From a reduced gradient to an update: the stages give their verdict, and the buckets follow it."""
 
-import copy
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,10 +35,9 @@ _SAME_SCHEDULER = (
 
 
 class UsedUp(NamedTuple):
-    """What is left of the last update's gradient, if its norms were taken."""
+    """Of the last update's gradient, which is still in the buckets: its norms, if known, and its edits."""
 
-    window: int
-    squares: Tensor
+    squares: Tensor | None
     edits: PendingEdits
 
 
@@ -54,16 +51,16 @@ class Stepper:
     The caller has seen to it that all ranks are in the same call, and that all gradients are reduced.
     """
 
-    def __init__(self, window: AccumulationWindow, inventory: Inventory) -> None:
+    def __init__(self, window: AccumulationWindow, inventory: Inventory, buffers: BufferSync) -> None:
         self._window, self._inventory = window, inventory
         self._context, self._program, self._progress = window.context, window.program, window.progress
         self.pending = PendingParams(self._context, inventory.module, self._program.params, inventory.ddp)
-        self.buffers, self.norms = BufferSync(window, inventory), GradNorms(window)
+        self.buffers, self.norms = buffers, GradNorms(window)
         self.late_edits = LateEdits(window, inventory)
         self.drift = Drift(self._context, self._program, inventory.replicated())
         self._hyper: Hyperparams | None = None
         self._foreseen: GradStats | None = None
-        self.used_up: UsedUp | None = None
+        self.used_up = UsedUp(None, PendingEdits())
         if self._context.chain.observers:
             follow_scalers()
 
@@ -81,7 +78,7 @@ class Stepper:
             return self._window.fixed.hyper
         self._inventory.require_same_groups()
         self._program.memory.take_in()
-        self.drift.sample(equal=not self._progress.apart)
+        self.drift.sample(not self._progress.apart, self._window.compared)
         self.buffers.refresh()
         self._program.follow_optimizers()
         self._hyper = Hyperparams(self._inventory.groups, self._inventory.rules, self._hyper)
@@ -94,7 +91,7 @@ class Stepper:
 
     def _judge(self, hyper: Hyperparams, verdict: Verdict) -> None:
         context, clones, remedy = self._context, self._program.clones, _SAME_SCHEDULER
-        if verdict.only_norm or (verdict.in_backward and not context.schedule.fixed_in_backward):
+        if verdict.in_backward and not context.schedule.fixed_in_backward:
             return  # Some ranks have yet to read theirs.
         if clones and (context.ownership.sharded or context.ownership.drifts):
             remedy += (
@@ -125,13 +122,6 @@ class Stepper:
         wide = any(bucket.plan.dtype == "float64" for bucket in self._program.optimized)
         return norm.to(torch.float64 if wide else torch.float32, copy=True)
 
-    def take_norms(self, order: float, weight: float) -> None:
-        """Collective. They are then `known`, and the edits that are still pending are only factors."""
-        with self._context.all_or_nothing():
-            if self._window.edits.clamps():
-                self._window.apply_edits()
-            self.norms.take(order, weight)
-
     # The update.
 
     def _ask_stages(self, stats: GradStats) -> None:
@@ -149,8 +139,7 @@ class Stepper:
         context, window, program, fixed = self._context, self._window, self._program, self._window.fixed
         weight = verdict.weight if fixed is None else fixed.weight
         complete = fixed is not None and context.schedule.gathers_in_backward
-        squares, figures = self.norms.known(2), None
-        self.used_up = None if squares is None else UsedUp(window.count, squares, copy.copy(window.edits))
+        figures = None
         self.buffers.hear(verdict)
         with context.all_or_nothing():
             stats = self._judged(verdict, weight) if weight else None
@@ -160,18 +149,16 @@ class Stepper:
                 if not complete:
                     Updates(window, weight, stats.arguments(hyper, copy_group(options))).run(self.pending)
                 figures = stats.figures()
-        if not weight and not window.gradients.ran and window.gradients.leftovers_were_edited():
-            warnings.warn(
-                "No rank ran backward, so step() made no update, although a `.grad` was written in place. "
-                "To step on gradients of your own, assign them: param.grad = tensor.",
-                stacklevel=2,
-            )
+        if weight:
+            self.used_up = UsedUp(self.norms.known(), window.edits)
+            window.gradients.note_used_up(window.contents.used)
         used_rows = partial(bits.pick, program.norm_rows, window.in_norm)
         weight /= context.split.ranks_per_batch
         self._progress.record(
             StepResult(self._progress, weight, figures, program.norm_names, flushed, used_rows)
         )
         window.restart()
+        self.buffers.watch()
         if context.scratch.fresh_is_cheap:  # It would lie beside FSDP's next gradient.
             for bucket in program.averaged:
                 bucket.release_gradient()

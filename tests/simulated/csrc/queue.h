@@ -1,7 +1,7 @@
-// Runs all kernels in the order of their launch, on the CPU.
+// Runs the kernels on the CPU.
 //
 // A kernel normally runs at once. But a collective has to wait for other ranks, and the host must not wait
-// with it. So from a collective on, kernels queue up for the device's own thread.
+// with it. So collectives, and the kernels that follow one, queue up for the device's own thread.
 #pragma once
 
 #include <Python.h>
@@ -17,10 +17,10 @@ using Kernel = std::function<void()>;
 
 class Queue {
  public:
-  // Returns the ticket to wait for. An empty kernel stands for a collective.
-  int64_t launch(Kernel kernel) {
+  // Returns the ticket to wait for. An empty kernel stands for a collective. It has to follow `after`.
+  int64_t launch(Kernel kernel, int64_t after) {
     std::unique_lock lock(mutex_);
-    if (kernel && finished_ == launched_) {
+    if (kernel && finished_ >= after) {
       lock.unlock();
       kernel();
       return 0;

@@ -78,7 +78,7 @@ inline void wait_for_device() {
 
 inline void launch(Kernel kernel) {
   if (capturing) return capturing->kernels.push_back(std::move(kernel));
-  wait_on_stream(current_stream, Clock{.ticket = queue.launch(std::move(kernel))});
+  wait_on_stream(current_stream, Clock{.ticket = queue.launch(std::move(kernel), record_event(current_stream).ticket)});
 }
 
 }  // namespace sim

@@ -1,0 +1,377 @@
+"""This rank's parts of the gradient and the state, as any rank can fetch them, and the fetch itself.
+
+The rule that makes it safe: a rank changes its parts only after a handshake, for which it needs every reader.
+The *epoch* counts the handshakes. A question names the reader's, and the owner waits until it has done all
+that follows from that one. What has to change at another time, or to outlast a handshake, is copied first,
+and is *kept* under the number of its version.
+"""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections import ChainMap, OrderedDict
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distopt._compat.stand_in import StandIn
+from distopt.errors import DistoptError
+from distopt.runtime.core.boxes import boxes
+from distopt.runtime.core.worker import CommWorker, Mark
+from distopt.transport import Group, Responder, Send
+
+# So many fetched tensors are cached, for a loop that goes through their rows.
+_CACHED = 2
+_KEPT_STATES = 2
+# close() waits this long for the other ranks to close too, so that the memory is free when it returns.
+_CLOSING_S = 1.0
+
+
+class Kind(Enum):
+    GRADIENT = "the gradient"
+    """Its versions are epochs."""
+    STATE = "the state"
+    """Its versions count the rewrites, such as loads, since the ranks last met outside backward."""
+    BUFFERS = "the buffers"
+    """Only kept ones have versions, which are epochs."""
+
+
+Version = tuple[Kind, int]
+Name = tuple[str, Hashable]
+"""A parameter's name, and which of its tensors is meant."""
+
+
+class Place(NamedTuple):
+    """The elements from `start` on, in memory order, of the tensor's block that begins at `origin`."""
+
+    start: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    origin: Sequence[int]
+
+
+class Part(NamedTuple):
+    values: Any
+    place: Place | None = None
+    """Without one, the values are pickled. They may then be a function that gives a list of tensors."""
+    readers: Container[int] | None = None
+    """The ranks for which it belongs to the tensor of that name, unless those are all."""
+
+
+Parts = Mapping[str, Mapping[Hashable, Part]]
+"""By the two halves of a `Name`."""
+
+
+class Question(NamedTuple):
+    version: Version
+    names: Sequence[Name]
+    condense: Callable[[Name, Tensor], Any] | None = None
+    """The owner applies it to its part, and sends only the result."""
+    patience_s: float | None = None
+    """If the version is not kept after so long, the live parts will do."""
+    epoch: int = 0
+
+
+class _Dense(NamedTuple):
+    """Announces a tensor."""
+
+    place: Place
+    numel: int
+    dtype: torch.dtype
+
+
+def _on_host(value: Any) -> Any:
+    if callable(value):
+        return [tensor.detach().to("cpu", copy=True) for tensor in value()]
+    if isinstance(value, StandIn):
+        return value.on_host()
+    return value.detach().to("cpu") if isinstance(value, Tensor) else value
+
+
+def _saved(values: Any) -> Any:
+    if not isinstance(values, Tensor):
+        return values
+    if values.layout == torch.strided and values.numel() and not values.any():
+        return torch.zeros((), dtype=values.dtype, device="cpu").expand(values.shape)
+    return values.detach().to("cpu", copy=True)
+
+
+def copied(parts: Parts, copy: Callable[[Any], Any] = _saved) -> Parts:
+    return {
+        name: {key: part._replace(values=copy(part.values)) for key, part in own.items()}
+        for name, own in parts.items()
+    }
+
+
+class Shelf:
+    """Its methods are for the model's threads, but the worker may `keep`. The responder's thread answers."""
+
+    def __init__(self, group: Group, device: torch.device, worker: CommWorker) -> None:
+        self._group, self.device, self._worker = group, device, worker
+        self.epoch = self._posted = self._settled = 0
+        self._rewrites = 0
+        self._live: dict[Kind, Callable[[], Parts | None]] = {}
+        self._kept: dict[Version, tuple[Parts, Mark]] = {}
+        self._mark = Mark()
+        self._changed = threading.Condition()
+        """Also held while a part is being sent."""
+        self._closed = self._has_left = self._is_over = False
+        self._problem: str | None = None
+        self._waited_for: tuple[Version | None, float] = (None, 0.0)
+        self._stream: Any = None
+        self._responder: Responder | None = None
+        self.cache: OrderedDict[Any, Tensor] = OrderedDict()
+        self._reader: Reader | None = Reader(self)
+
+    @property
+    def reader(self) -> "Reader":
+        assert self._reader is not None
+        return self._reader
+
+    def serve(self) -> None:
+        """Collective. From now on, other ranks can fetch."""
+        if self._responder is None and self._group.size > 1:
+            self._responder = Responder(self._group, self._answer, self._clear)
+            weakref.finalize(self.reader, self._responder.leave).atexit = False
+
+    def offer(self, kind: Kind, parts: Parts) -> None:
+        """They are held weakly, since they lead to the model."""
+        self._live[kind] = weakref.ref(parts)
+
+    def version(self, kind: Kind) -> Version:
+        return kind, self._rewrites if kind is Kind.STATE else self.epoch
+
+    # From epoch to epoch.
+
+    def note_posting(self) -> None:
+        self.settle()
+        self._posted += 1
+
+    def note_heard(self, met: bool) -> None:
+        """All ranks have posted their headers. If they have `met`, none will read the state as it was."""
+        self.epoch = self._posted
+        self.cache.clear()
+        if met and self._rewrites:
+            self.retain(Kind.STATE, ())
+            self._rewrites = 0
+
+    def settle(self, anew: bool = False) -> None:
+        """All that follows from the last handshake has been done, or been given to the worker."""
+        if anew or self._settled != self.epoch:
+            mark = self._worker.mark()
+            with self._changed:
+                self._settled, self._mark = self.epoch, mark
+                self._changed.notify_all()
+
+    def keep(self, version: Version, parts: Parts) -> None:
+        mark = self._worker.mark_here()
+        with self._changed:
+            self._kept[version] = parts, mark
+            self._changed.notify_all()
+
+    def retain(self, kind: Kind, numbers: Collection[int]) -> None:
+        """Drop the other kept versions."""
+        if self._kept:
+            with self._changed:
+                pairs = self._kept.items()
+                self._kept = {key: own for key, own in pairs if key[0] is not kind or key[1] in numbers}
+
+    @contextlib.contextmanager
+    def rewriting(self, names: Collection[str] | None = None) -> Iterator[None]:
+        """Around a change of some parameters' state that all ranks make, but each in its own time."""
+        if self._responder is not None and (live := self._live[Kind.STATE]()):
+            self.keep(self.version(Kind.STATE), copied({name: live[name] for name in names or live}))
+            self.retain(Kind.STATE, range(self._rewrites + 1 - _KEPT_STATES, self._rewrites + 1))
+        try:
+            yield
+        finally:
+            self.cache.clear()
+            with self._changed:
+                self._rewrites += 1
+                self.settle(anew=True)
+
+    # The end.
+
+    def fail(self) -> None:
+        self._problem = "a step broke off half-way. Restart from the last checkpoint."
+        if self._responder is not None:
+            self._responder.abort()
+
+    def close(self) -> None:
+        """The parts stay, without the model, until no rank can ask for them."""
+        reader, self._reader = weakref.ref(self.reader), None
+        self.cache.clear()
+        if self._problem is None and (self._responder is not None or reader() is not None):
+            self.settle(anew=True)
+            last = {kind: copied(live() or {}, lambda values: values) for kind, live in self._live.items()}
+            if reader() is not None and Kind.STATE in last:  # It may be held for long.
+                last[Kind.STATE] = copied(last[Kind.STATE], _on_host)
+            self._live = {kind: last.get(kind).copy for kind in last}  # type: ignore[union-attr]
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._has_left = reader() is None
+        if self._is_over and self._has_left:
+            self._clear()
+
+    def _clear(self) -> None:
+        """No rank can ask any more."""
+        with self._changed:
+            if self._closed:
+                self._live, self._kept = {}, {}
+            self._is_over = True
+
+    def await_others(self) -> None:
+        if self._responder is not None and (self._has_left or self._problem):
+            self._responder.join(_CLOSING_S)
+
+    # Answering.
+
+    def _find(self, question: Question) -> tuple[Parts, Mark]:
+        (kind, number), patience = question.version, question.patience_s
+
+        def is_there() -> bool:
+            if self._settled < question.epoch or question.version in self._kept:
+                return self._settled >= question.epoch
+            return kind is not Kind.STATE or self._rewrites >= number or self._settled > question.epoch
+
+        # Sooner than the reader gives up, so that it learns why.
+        self._changed.wait_for(lambda: is_there() or self._closed, 0.9 * self._group.timeout_s)
+        if self._problem is not None or not is_there():
+            raise DistoptError(
+                self._problem
+                or "it has not got as far as the rank that asks. Call step() and load_state_dict() on every "
+                "rank, and if a rank is only slow, raise `timeout_s`."
+            )
+        if patience is not None:
+            if self._waited_for[0] != question.version:
+                self._waited_for = question.version, time.monotonic() + patience
+            left = self._waited_for[1] - time.monotonic()
+            self._changed.wait_for(lambda: question.version in self._kept or self._closed, left)
+        live = self._live[kind]() if kind in self._live else None
+        now = {Kind.GRADIENT: self._settled, Kind.STATE: self._rewrites}.get(kind, number)
+        if question.version in self._kept:
+            parts, mark = self._kept[question.version]
+            if kind is Kind.STATE:  # A rewrite keeps only what it changes.
+                later = [own for key, (own, _) in self._kept.items() if key[0] is kind and key[1] >= number]
+                return ChainMap(*later, live or {}), self._mark  # type: ignore[arg-type]
+            return parts, mark
+        if now != number or live is None:
+            raise DistoptError("it has gone on, and has other values by now. Read or clone them sooner.")
+        return live, self._mark
+
+    def _answer(self, question: Question, reader: int, send: Send) -> None:
+        with self._changed, torch.no_grad(), contextlib.ExitStack() as stack:
+            parts, mark = self._find(question)
+            mark.wait(self._group.timeout_s)
+            if self._problem is not None:
+                raise DistoptError(self._problem)
+            if self.device.type != "cpu":  # The model's stream may be in a collective that awaits the reader.
+                if reader != self._group.rank:
+                    torch.accelerator.set_device_index(self.device)
+                self._stream = self._stream or torch.Stream(self.device)
+                stack.enter_context(self._stream)
+            found, tensors = {}, []
+            for name in question.names:
+                part = parts.get(name[0], {}).get(name[1])
+                if part is None or (part.readers is not None and reader not in part.readers):
+                    continue
+                if question.condense is not None:
+                    found[name] = question.condense(name, part.values)
+                elif part.place is None:
+                    found[name] = _on_host(part.values)
+                elif part.values.numel():
+                    tensors.append(flat := _on_host(part.values).resolve_conj().contiguous().view(-1))
+                    found[name] = _Dense(part.place, len(flat), flat.dtype)
+            send(found, tensors)
+
+    # Asking.
+
+    def ask(
+        self, question: Question, only: int | None, what: str, room: Callable[[Any], list[Tensor]]
+    ) -> None:
+        def take(found: Any, tensors: Sequence[Tensor]) -> None:
+            for target, values in zip(room(found), tensors, strict=True):
+                target.copy_(values)
+
+        rank, question = self._group.rank, question._replace(epoch=self.epoch)
+        with contextlib.ExitStack() as stack:
+            self.settle()
+            if only != rank and self._responder is not None:
+                stack.enter_context(self._worker.waiting())
+                stack.enter_context(self._responder.ask(question, only, room, what))
+            try:
+                if only in (None, rank):
+                    self._answer(question, rank, take)
+            except DistoptError as error:
+                raise DistoptError(f"This rank cannot read its part of {what}: {error}") from None
+
+
+class Reader:
+    """What a tensor needs to fetch its elements. The other ranks keep their parts for as long as it lives.
+
+    `only` is the one rank to ask, or None for all.
+    """
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+
+    def values(self, question: Question, only: int | None, what: str) -> dict[Name, list[Any]]:
+        """What each rank has under each name, in the order of the ranks' answers."""
+        answers: dict[Name, list[Any]] = {}
+
+        def note(found: Mapping[Name, Any]) -> list[Tensor]:
+            for name, value in found.items():
+                answers.setdefault(name, []).append(value)
+            return []
+
+        self.shelf.ask(question, only, what, note)
+        return answers
+
+    def whole(
+        self, version: Version, name: Name, like: Tensor, only: int | None, device: torch.device, own: bool
+    ) -> Tensor:
+        """With the shape and strides of `like`. Unless it is to be the caller's `own`, it stays unchanged."""
+        cache, key = self.shelf.cache, (version, name, device)
+        if (whole := cache.pop(key, None)) is None:
+            whole = self._assemble(version, name, like, only).to(device)
+        if not own:
+            cache[key] = whole
+            while len(cache) > _CACHED:
+                cache.popitem(last=False)
+        return whole
+
+    def _assemble(self, version: Version, name: Name, like: Tensor, only: int | None) -> Tensor:
+        what, whole = f"{version[0].value} of {name[0]}", torch.empty_like(like, device="cpu")
+        flat, count = whole.as_strided([whole.numel()], [1]), 0
+        others: list[tuple[Place, Tensor]] = []
+        pickled: list[Tensor] = []
+
+        def room(found: Mapping[Name, Any]) -> list[Tensor]:
+            nonlocal count
+            if not isinstance(part := found.get(name), _Dense):
+                pickled.extend(found.values())
+                return []
+            place, count = part.place, count + part.numel
+            if (place.shape, place.strides, part.dtype) == (whole.shape, whole.stride(), whole.dtype):
+                return [flat[place.start : place.start + part.numel]]
+            others.append((place, torch.empty(part.numel, dtype=part.dtype, device="cpu")))
+            return [others[-1][1]]
+
+        self.shelf.ask(Question(version, [name]), only, what, room)
+        if pickled:
+            return sum(pickled[1:], start=pickled[0].clone())
+        if count != whole.numel():
+            raise DistoptError(
+                f"The ranks have only {count} of the {whole.numel()} elements of {what}, since its owners "
+                "have freed or replaced it. Read or clone it sooner."
+            )
+        for place, values in others:
+            block = torch.empty_strided(place.shape, place.strides, device="meta")
+            for box in boxes(values, place.start, block):
+                whole[box.moved(place.origin).slices].copy_(box.values)
+        return whole
