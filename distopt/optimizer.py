@@ -247,15 +247,15 @@ class DistributedOptimizer(Optimizer):
         group = self._engine.context.control.group
         if to not in group.ranks:
             raise DistoptError(f"Rank {to} does not take part in this optimizer. Pass one of {group.ranks}.")
-        self._engine.consolidate(here=group.ranks[group.rank] == to)
+        self._engine.state_dicts("consolidate_state_dict()").consolidate(here=group.ranks[group.rank] == to)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, as torch.optim has it. Not collective: one rank alone may read or save it."""
-        return self._hooked(self._engine.state_dict)
+        return self._hooked(lambda: self._engine.state_dicts("state_dict()").whole())
 
     def local_state_dict(self) -> dict[str, Any]:
         """This rank's shard, which only the same rank of a like job can load. Never communicates."""
-        return self._hooked(self._engine.local_state_dict)
+        return self._hooked(lambda: self._engine.state_dicts("local_state_dict()").local())
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -194,7 +194,9 @@ class StandIn(Tensor):
         first: Any = args[0] if args else None
         if func is _aten.detach.default or func is _aten.alias.default:
             return first.data
-        leader = next(one for one in tree_leaves((args, kwargs)) if isinstance(one, StandIn))
+        leader = first[0] if isinstance(first, list) and first else first
+        if not isinstance(leader, StandIn):
+            leader = next(one for one in tree_leaves((args, kwargs)) if isinstance(one, StandIn))
         if (result := leader.shortcut(func, args, kwargs)) is not NotImplemented:
             return result
         # In inference mode, operators such as `to` and `reshape` arrive whole, and may or may not copy.

@@ -1,7 +1,6 @@
 """All that the public optimizer, checkpoints and the frameworks' adapters can ask of the runtime."""
 
 import contextlib
-import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt._compat.checkpoint import called_by_dcp
-from distopt._compat.stand_in import StandIn
-from distopt._compat.tensors import tree_map
 from distopt.errors import CheckpointError, DistoptError
 from distopt.plan import INSTEAD, TOO_LATE, Plan
 from distopt.runtime.backward.backward_pass import BackwardPass, BackwardState
@@ -38,9 +34,9 @@ from distopt.runtime.setup.build import build_program
 from distopt.runtime.setup.inventory import Inventory
 from distopt.runtime.setup.planner import Planner
 from distopt.runtime.setup.wrapped import WRAPPED
-from distopt.runtime.state.live_view import LiveView
 from distopt.runtime.state.optimizer_state import OptimizerState
 from distopt.runtime.state.own_methods import MethodCall
+from distopt.runtime.state.state_dicts import StateDicts
 from distopt.runtime.step.buffer_sync import BufferSync
 from distopt.runtime.step.notices import Notices
 from distopt.runtime.step.stepper import Stepper
@@ -70,10 +66,8 @@ class Engine:
         self.context, self.inventory = context, inventory
         self.chain, self.model = context.chain, inventory.module
         self._planner, self._comm_hook = planner, comm_hook
-        self.progress, self._view = Progress(context.chain), LiveView(context)
+        self.progress, self._dicts = Progress(context.chain), StateDicts(context)
         self.notices = Notices(context.rank)
-        self._copy: dict[Any, Any] | None = None
-        """Of the whole state, from `consolidate`."""
         self._closing, self.all_close = contextlib.ExitStack(), False
         while inventory.replaces:
             inventory.replaces.pop().give_way()
@@ -112,7 +106,7 @@ class Engine:
             self.context.shelf.serve()
         self._buffers.window, wholes = window, Wholes(window)
         self._stepper = stepper = Stepper(window, inventory, self._buffers)
-        self.state = OptimizerState(window, inventory)
+        self.state = self._dicts.state = OptimizerState(window, inventory)
         sections = (
             partial(agreement.consumed_section, window),
             stepper.section,
@@ -122,7 +116,7 @@ class Engine:
             wholes.section,
             self.notices.section,
         )
-        flush, ddp = partial(self._view.flush, self.state), inventory.ddp is not None
+        flush, ddp = self._dicts.flush, inventory.ddp is not None
         self._coordinator = Coordinator(window, stepper, wholes, sections, flush, ddp)
         self._backward = BackwardPass(window, self._coordinator, stepper.wait)
         self._requests = GradRequests(self._backward, stepper, wholes)
@@ -161,11 +155,9 @@ class Engine:
     def _meet(self, op: Op) -> None:
         self.synchronize()
         self._require_outside_backward(CALLS[op])
-        self._flush()
+        self._dicts.flush()
         if op is Op.LOAD:
-            extras = self._view.extras(self.state)
-            self._view.let_go()
-            self._view.entries.update(extras)
+            self._dicts.before_load()
         self._window.gradients.inspect()
         self._coordinator.meet(Call(op))
         self.inventory.layout.reshard()
@@ -272,7 +264,7 @@ class Engine:
         stepper, gradients, late = self._stepper, self._window.gradients, None
         self.inventory.layout.reshard()
         idle = not (flush or gradients.ran or self._window.micro_batches)
-        if self._view.edited_too_late() | self._flush():
+        if self._dicts.view.edited_too_late() | self._dicts.flush():
             late = "optimizer.state was edited"
         elif options:
             late = f"`{next(iter(options))}` was given"
@@ -280,7 +272,7 @@ class Engine:
         verdict = self._coordinator.meet(Call(Op.UPDATE, hyper))
         stepper.update(hyper, verdict, flush, options)
         if self.progress.result.weight:
-            self._copy = None
+            self._dicts.expire()
         elif idle and gradients.has_leftovers():
             complaint = _NOTHING_NEW
         if self.chain.after_update or self.progress.result.is_known:
@@ -297,7 +289,7 @@ class Engine:
         window.gradients.inspect()
         between_updates = not (window.micro_batches or window.gradients.weight or window.fixed)
         plan = plan_with_group(self.context, self.inventory, self._planner, group, taker, between_updates)
-        self._copy = None
+        self._dicts.expire()
         with self.context.all_or_nothing():
             new = self._build(plan, window)
             self.state.adopt(new)
@@ -318,8 +310,8 @@ class Engine:
         return MethodCall(*parts, original, probe, name, self._before_own_method)(*args, **kwargs)
 
     def _before_own_method(self) -> None:
-        self._flush()
-        self._copy = None
+        self._dicts.flush()
+        self._dicts.expire()
 
     # The replicas.
 
@@ -353,92 +345,35 @@ class Engine:
 
     # The state.
 
-    def _flush(self) -> bool:
-        """Let the buckets have what the user has done to the state."""
-        with torch.inference_mode(False), torch.no_grad():
-            if edited := self._view.flush(self.state):
-                self._copy = None
-        return edited
-
     def live_state(self) -> dict[Any, Any]:
         self.context.require_working()
         self._backward.await_update()
-        if called_by_dcp():  # It only looks for keys, and later steps need not pay for that.
-            return self.state.entries()
-        return self._view.live(self.state, self._window.fixed is not None)
+        return self._dicts.live(self._window.fixed is not None)
 
     def replace_state(self, entries: dict[Any, Any]) -> None:
         self.live_state()
-        self._view.entries = entries
+        self._dicts.view.entries = entries
 
-    def _require_state(self, call: str) -> None:
+    def state_dicts(self, call: str) -> StateDicts:
+        """For a call that saves the state."""
         self._require_idle(call, CheckpointError)
         self.synchronize()
         if self.context.schedule.fixed_in_backward:
             self._require_outside_backward(call)
         self.state.require_closed_window("saving the state")
+        return self._dicts
 
     def require_no_extras(self) -> None:
-        for key, value in self._view.extras(self.state).items():
-            name = next(iter(value)) if isinstance(key, Tensor) else key
-            raise CheckpointError(
-                f"optimizer.state has the key {name!r}, which is not the optimizer's own, and a checkpoint has "
-                "no place for that. Keep it in a dict that you pass as `extra`, or save state_dict()."
-            )
-
-    def state_dict(self) -> dict[str, Any]:
-        """Whole, unless torch.distributed.checkpoint wants this rank's part."""
-        self._require_state("state_dict()")
-        wanted = called_by_dcp()
-        if wanted and self._program.sets > 1:
-            warnings.warn(
-                "torch.distributed.checkpoint takes the weights of all experts of one name for copies, and "
-                "keeps only one. Use distopt.save() and distopt.load().",
-                stacklevel=2,
-            )
-        if wanted and wanted.flat and (lost := self.chain.state_dict()):
-            raise CheckpointError(
-                f"With flatten_optimizer_state_dict, torch would not load this strategy's {', '.join(lost)}. "
-                "Leave that option out, or use distopt.save()."
-            )
-        if wanted and not wanted.full:
-            return self._own_state_dict()
-        saved = self.state.state_dict(self._view.whole(self.state), in_groups=bool(wanted))
-        return saved if self._copy is None or wanted else saved | {"state": self._copy}
-
-    def local_state_dict(self) -> dict[str, Any]:
-        self._require_state("local_state_dict()")
-        if any(own.scattered for own in self.state.params()):
-            return self._own_state_dict()
-        return self.state_dict()
-
-    def _own_state_dict(self) -> dict[str, Any]:
-        self._flush()
-        entries = self.state.portable()
-        for key, value in self._view.extras(self.state).items():
-            entries[key] = entries[key] | value if isinstance(key, Tensor) else value
-        return self.state.state_dict(entries, in_groups=True)
-
-    def consolidate(self, here: bool) -> None:
-        def on_host(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return copy.deepcopy(value)
-            return value.on_host() if isinstance(value, StandIn) else value.detach().to("cpu", copy=True)
-
-        self._require_state("consolidate_state_dict()")
-        self._copy = None
-        if here:
-            self._copy = tree_map(on_host, self.state_dict()["state"])
+        self._dicts.require_no_extras()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.synchronize()
-        self._view.load(self.state, state_dict)
-        self._copy = None
+        self._dicts.load(state_dict)
 
     def overwritten(self) -> None:
         """Say that all ranks are loading the state, after a handshake."""
-        self._copy = None
-        self._view.restart()
+        self._dicts.view.restart()
+        self._dicts.expire()
         self._buffers.defer()
         self._buffers.watch()
 
@@ -484,7 +419,7 @@ class Engine:
                 pending.wait_for_all()
                 self._window.gradients.let_go()
         finally:
-            self._view.restart()
+            self._dicts.view.restart()
             context.close(self.all_close)
             pending.release_all()
             if self._backward.reduction is not None:
@@ -496,6 +431,6 @@ class Engine:
             self._window.gradients.lift()
             for param in self._program.params:
                 WRAPPED.pop(id(param), None)
-            self._copy = None
-            del self._program, self._window, self._stepper, self._coordinator, self._backward
-            del self._requests, self._hooks, self.state, self._buffers
+            self._dicts.expire()
+            del self._dicts.state, self._program, self._window, self._stepper, self._coordinator
+            del self._backward, self._requests, self._hooks, self.state, self._buffers

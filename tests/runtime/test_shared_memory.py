@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import gc
+import mmap
 import os
 import random
 import re
@@ -222,6 +223,35 @@ def test_what_a_forked_child_writes_is_its_own():
         os._exit(int(any(param.any() for param in pair.module.parameters())))
     assert os.waitpid(child, 0)[1] == 0
     pair.train(1, start=1)
+
+
+@on_ranks(2)
+def test_a_forked_child_sees_the_weights_as_they_were_at_its_fork():
+    pair, children = Pair(MODES["forward"]), []
+    for step in range(3):
+        if step == 1:  # Without an update in between.
+            for model, _ in pair.sides():
+                model.head.bias.data.add_(1)
+        else:
+            pair.train(1, step)
+        expected, (wait, go) = bits(pair.module), os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(wait, 1)
+            os._exit(int(bits(pair.module) != expected))
+        children.append((child, wait, go))
+    pair.train(1, 3)
+    for child, wait, go in children:
+        os.write(go, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+        os.close(wait), os.close(go)
+
+
+@on_ranks(2)
+def test_memory_that_was_shared_before_wrap_follows_the_weights():
+    model = build().share_memory()
+    seen = mmap.mmap(model.head.bias.untyped_storage()._get_shared_fd(), model.head.bias.nbytes)
+    Pair(MODES["stage2"], model=model).train(2)
+    assert torch.equal(torch.frombuffer(seen, dtype=torch.float64), model.head.bias)
 
 
 @on_ranks(2)

@@ -14,7 +14,7 @@ from distopt.plan import INSTEAD, TOO_LATE
 from distopt.runtime.backward.backward_pass import BackwardPass, BackwardState
 from distopt.runtime.buckets import parts
 from distopt.runtime.buckets.bucket import OptimizedBucket
-from distopt.runtime.core.shelf import Kind
+from distopt.runtime.core.fetch import Kind
 from distopt.runtime.core.tensors import to_device, widest_float
 from distopt.runtime.grads.agreement import NOT_CLEARED
 from distopt.runtime.grads.operators import Multiply, Norm, Request, Unscale, on_plain

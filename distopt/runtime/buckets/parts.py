@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Se
 from torch import Tensor
 
 from distopt.runtime.buckets.bucket import OptimizedBucket
-from distopt.runtime.core.shelf import Part, Place
+from distopt.runtime.core.fetch import Part, Place
 
 
 def is_scattered(bucket: OptimizedBucket) -> bool:

@@ -1,4 +1,4 @@
-"""This rank's parts of the gradient and the state, as any rank can fetch them, and the fetch itself.
+"""This rank's parts of the gradient and the state, as any rank can fetch them.
 
 The rule that makes it safe: a rank changes its parts only after a handshake, for which it needs every reader.
 The *epoch* counts the handshakes. A question names the reader's, and the owner waits until it has done all
@@ -11,91 +11,26 @@ import threading
 import time
 import weakref
 from collections import ChainMap, OrderedDict
-from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
-from enum import Enum
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distopt._compat.stand_in import StandIn
 from distopt.errors import DistoptError
-from distopt.runtime.core.boxes import boxes
+from distopt.runtime.core.fetch import Kind, Parts, Question, Reader, Version, answer_to, on_host
 from distopt.runtime.core.worker import CommWorker, Mark
 from distopt.transport import Group, Responder, Send
 
-# So many fetched tensors are cached, for a loop that goes through their rows.
-_CACHED = 2
 _KEPT_STATES = 2
 # close() waits this long for the other ranks to close too, so that the memory is free when it returns.
 _CLOSING_S = 1.0
 
 
-class Kind(Enum):
-    GRADIENT = "the gradient"
-    """Its versions are epochs."""
-    STATE = "the state"
-    """Its versions count the rewrites, such as loads, since the ranks last met outside backward."""
-    BUFFERS = "the buffers"
-    """Only kept ones have versions, which are epochs."""
-
-
-Version = tuple[Kind, int]
-Name = tuple[str, Hashable]
-"""A parameter's name, and which of its tensors is meant."""
-
-
-class Place(NamedTuple):
-    """The elements from `start` on, in memory order, of the tensor's block that begins at `origin`."""
-
-    start: int
-    shape: Sequence[int]
-    strides: Sequence[int]
-    origin: Sequence[int]
-
-
-class Part(NamedTuple):
-    values: Any
-    place: Place | None = None
-    """Without one, the values are pickled. They may then be a function that gives a list of tensors."""
-    readers: Container[int] | None = None
-    """The ranks for which it belongs to the tensor of that name, unless those are all."""
-
-
-Parts = Mapping[str, Mapping[Hashable, Part]]
-"""By the two halves of a `Name`."""
-
-
-class Question(NamedTuple):
-    version: Version
-    names: Sequence[Name]
-    condense: Callable[[Name, Tensor], Any] | None = None
-    """The owner applies it to its part, and sends only the result."""
-    patience_s: float | None = None
-    """If the version is not kept after so long, the live parts will do."""
-    epoch: int = 0
-
-
-class _Dense(NamedTuple):
-    """Announces a tensor."""
-
-    place: Place
-    numel: int
-    dtype: torch.dtype
-
-
-def _on_host(value: Any) -> Any:
-    if callable(value):
-        return [tensor.detach().to("cpu", copy=True) for tensor in value()]
-    if isinstance(value, StandIn):
-        return value.on_host()
-    return value.detach().to("cpu") if isinstance(value, Tensor) else value
-
-
 def _saved(values: Any) -> Any:
     if not isinstance(values, Tensor):
         return values
-    if values.layout == torch.strided and values.numel() and not values.any():
+    if type(values) is Tensor and values.layout == torch.strided and values.numel() and not values.any():
         return torch.zeros((), dtype=values.dtype, device="cpu").expand(values.shape)
     return values.detach().to("cpu", copy=True)
 
@@ -209,7 +144,7 @@ class Shelf:
             self.settle(anew=True)
             last = {kind: copied(live() or {}, lambda values: values) for kind, live in self._live.items()}
             if reader() is not None and Kind.STATE in last:  # It may be held for long.
-                last[Kind.STATE] = copied(last[Kind.STATE], _on_host)
+                last[Kind.STATE] = copied(last[Kind.STATE], on_host)
             self._live = {kind: last.get(kind).copy for kind in last}  # type: ignore[union-attr]
         with self._changed:
             self._closed = True
@@ -275,19 +210,7 @@ class Shelf:
                     torch.accelerator.set_device_index(self.device)
                 self._stream = self._stream or torch.Stream(self.device)
                 stack.enter_context(self._stream)
-            found, tensors = {}, []
-            for name in question.names:
-                part = parts.get(name[0], {}).get(name[1])
-                if part is None or (part.readers is not None and reader not in part.readers):
-                    continue
-                if question.condense is not None:
-                    found[name] = question.condense(name, part.values)
-                elif part.place is None:
-                    found[name] = _on_host(part.values)
-                elif part.values.numel():
-                    tensors.append(flat := _on_host(part.values).resolve_conj().contiguous().view(-1))
-                    found[name] = _Dense(part.place, len(flat), flat.dtype)
-            send(found, tensors)
+            send(*answer_to(question, parts, reader))
 
     # Asking.
 
@@ -309,69 +232,3 @@ class Shelf:
                     self._answer(question, rank, take)
             except DistoptError as error:
                 raise DistoptError(f"This rank cannot read its part of {what}: {error}") from None
-
-
-class Reader:
-    """What a tensor needs to fetch its elements. The other ranks keep their parts for as long as it lives.
-
-    `only` is the one rank to ask, or None for all.
-    """
-
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
-
-    def values(self, question: Question, only: int | None, what: str) -> dict[Name, list[Any]]:
-        """What each rank has under each name, in the order of the ranks' answers."""
-        answers: dict[Name, list[Any]] = {}
-
-        def note(found: Mapping[Name, Any]) -> list[Tensor]:
-            for name, value in found.items():
-                answers.setdefault(name, []).append(value)
-            return []
-
-        self.shelf.ask(question, only, what, note)
-        return answers
-
-    def whole(
-        self, version: Version, name: Name, like: Tensor, only: int | None, device: torch.device, own: bool
-    ) -> Tensor:
-        """With the shape and strides of `like`. Unless it is to be the caller's `own`, it stays unchanged."""
-        cache, key = self.shelf.cache, (version, name, device)
-        if (whole := cache.pop(key, None)) is None:
-            whole = self._assemble(version, name, like, only).to(device)
-        if not own:
-            cache[key] = whole
-            while len(cache) > _CACHED:
-                cache.popitem(last=False)
-        return whole
-
-    def _assemble(self, version: Version, name: Name, like: Tensor, only: int | None) -> Tensor:
-        what, whole = f"{version[0].value} of {name[0]}", torch.empty_like(like, device="cpu")
-        flat, count = whole.as_strided([whole.numel()], [1]), 0
-        others: list[tuple[Place, Tensor]] = []
-        pickled: list[Tensor] = []
-
-        def room(found: Mapping[Name, Any]) -> list[Tensor]:
-            nonlocal count
-            if not isinstance(part := found.get(name), _Dense):
-                pickled.extend(found.values())
-                return []
-            place, count = part.place, count + part.numel
-            if (place.shape, place.strides, part.dtype) == (whole.shape, whole.stride(), whole.dtype):
-                return [flat[place.start : place.start + part.numel]]
-            others.append((place, torch.empty(part.numel, dtype=part.dtype, device="cpu")))
-            return [others[-1][1]]
-
-        self.shelf.ask(Question(version, [name]), only, what, room)
-        if pickled:
-            return sum(pickled[1:], start=pickled[0].clone())
-        if count != whole.numel():
-            raise DistoptError(
-                f"The ranks have only {count} of the {whole.numel()} elements of {what}, since its owners "
-                "have freed or replaced it. Read or clone it sooner."
-            )
-        for place, values in others:
-            block = torch.empty_strided(place.shape, place.strides, device="meta")
-            for box in boxes(values, place.start, block):
-                whole[box.moved(place.origin).slices].copy_(box.values)
-        return whole

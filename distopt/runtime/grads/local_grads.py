@@ -191,11 +191,15 @@ class LocalGradients:
 
     def inspect(self, uncover: bool = False) -> None:
         """Notice which placeholders were cleared or edited since distopt last looked."""
-        if self.consumed:
-            self._copy_foreign()
-        if not (covered := self._covered):
+        if not self.consumed:
             return
-        gone = covered & ~self._placed(gradients_of(self.params))
+        grads, covered = gradients_of(self.params), self._covered
+        placed = self._placed(grads)
+        if others := bits.of(map(is_not, grads, repeat(None))) & self.consumed & ~placed:
+            placed |= self._resolve_stand_ins(others)
+        if not covered:
+            return
+        gone = covered & ~placed
         self._renew_held(gone)
         self.ledger.close(gone)
         zeroed = self.ledger.take_zeroed(covered) & ~gone
@@ -213,25 +217,24 @@ class LocalGradients:
                 self.params[index].grad = self.ledger.take(index)
             self._covered = 0
 
-    def _copy_foreign(self) -> None:
-        """A stand-in that the user has assigned to a `.grad` counts as its values."""
-        grads = gradients_of(self.params)
-        foreign = bits.of(map(isinstance, grads, repeat(StandIn))) & ~self._placed(grads)
-        for index in bits.members(foreign & ~self._put_back_aliases(foreign & self._covered)):
-            self.params[index].grad = cast(Tensor, grads[index]).clone()
+    def _resolve_stand_ins(self, among: Bits) -> Bits:
+        """One that the user has assigned to a `.grad` counts as its values, unless it is that `.grad` itself.
 
-    def _put_back_aliases(self, among: Bits) -> Bits:
-        """`param.grad = param.grad.detach().mul_(2)` clears nothing."""
-        grads, found = gradients_of(self.params) if among else [], 0
-        for index, grad in bits.pick(enumerate(grads), among & bits.of(map(is_not, grads, repeat(None)))):
-            if (
-                isinstance(grad, ConsumedGrad)
-                and grad.is_root
-                and grad.source is self._placeholders[index].source
-            ):
-                found |= 1 << index
-        self.place(found)
-        return found
+        So `param.grad = param.grad.detach().mul_(2)` clears nothing. Returns those.
+        """
+        own = 0
+        for index in bits.members(among):
+            if isinstance(grad := self.params[index].grad, StandIn):
+                if (
+                    grad.is_root
+                    and grad.source is self._placeholders[index].source
+                    and self._covered >> index & 1
+                ):
+                    own |= 1 << index
+                else:
+                    self.params[index].grad = grad.clone()
+        self.place(own)
+        return own
 
     def _holders(self, among: Bits) -> list[int]:
         return list(map(sys.getrefcount, bits.pick(self._placeholders, among)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distopt.errors import DistoptError
-from distopt.runtime.core.shelf import Name, Question, Reader, Version
+from distopt.runtime.core.fetch import Name, Question, Reader, Version
 from distopt.runtime.core.tensors import widest_float
 from distopt.runtime.grads.pending_edits import Replace, Steps, make, on_host
 

@@ -15,8 +15,9 @@ from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.sparse import RowReducer
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
+from distopt.runtime.core.fetch import Kind, Part
 from distopt.runtime.core.header import Call, Section, Verdict
-from distopt.runtime.core.shelf import Kind, Part, copied
+from distopt.runtime.core.shelf import copied
 from distopt.runtime.grads.window import AccumulationWindow
 
 # A rank names this many past epochs in its header. It fetches what it holds of any older one.

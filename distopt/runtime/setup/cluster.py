@@ -37,15 +37,14 @@ class Team:
 
 def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
     """Starts the default process group if a launcher has described one and the script has not."""
-    # Streams and events set the current device again and again, which makes a context there.
-    if device.type != "cpu" and not current_device_in_use(device):
-        torch.accelerator.set_device_index(device)
     launched = dist.is_available() and all(
         name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")
     )
-    if launched and not dist.is_initialized():
-        if device.type != "cpu":
-            torch.accelerator.set_device_index(device)
+    starts = launched and not dist.is_initialized()
+    # Streams and events set the current device again and again, which makes a context there.
+    if device.type != "cpu" and (starts or not current_device_in_use(device)):
+        torch.accelerator.set_device_index(device)
+    if starts:
         start_default_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"), device)
         end_default_group_at_exit(device)
     if not (dist.is_available() and dist.is_initialized()):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from torch.utils.weak import TensorWeakRef
 
 from distopt._compat.stand_in import StandIn
 from distopt._compat.tensors import tree_map
+from distopt.errors import DistoptError
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.context import RankContext
-from distopt.runtime.core.shelf import Kind, Name, Question
+from distopt.runtime.core.fetch import Kind, Name, Question
 from distopt.runtime.core.tensors import with_own_storage
 from distopt.runtime.state import save
 from distopt.runtime.state.param_state import ParamState
@@ -62,7 +63,12 @@ class Handouts:
             one.param: self._entry(one, outlines.get((one.spec.name, OUTLINE), [{}])[0]) for one in states
         }
 
-    def _entry(self, state: ParamState, outlines: dict[str, bytes]) -> Entry:
+    def _entry(self, state: ParamState, outlines: dict[str, bytes] | str) -> Entry:
+        if isinstance(outlines, str):
+            raise DistoptError(
+                f"The state of {state.spec.name} cannot travel between the ranks, because {outlines}. Use "
+                "local_state_dict(), or a strategy without `sharded`."
+            )
         flat, entry = state.split()
         if state.scattered and not state.known:
             entry = {
@@ -108,16 +114,15 @@ class Handouts:
 
         Those are then `staying` in the state.
         """
-        own = own_tensors(state) if state.scattered else {}
+        tensors = cache(partial(own_tensors, state))
 
         def local(key: str, value: Any) -> Any:
             name = getattr(getattr(value, "source", None), "name", (state.spec.name, key))
             if in_entry(name) != (state.spec.name, key) or not self.is_own(name, value):
                 return value
             staying.add(name)
-            if name[1] not in own or not isinstance(value, WholeState):
+            if not isinstance(value, WholeState) or (part := tensors().get(name[1])) is None:
                 return value
-            part = own[name[1]]
             if name in self.open:
                 part = _make(self.open[name].pending(), state, name[1], part.clone())
             return save.as_shard(state.of(key), part) if name[1] == key else part

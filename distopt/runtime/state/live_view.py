@@ -15,7 +15,7 @@ from distopt.errors import DistoptError
 from distopt.meta import STAGE_STATE
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.context import RankContext
-from distopt.runtime.core.shelf import Name
+from distopt.runtime.core.fetch import Name
 from distopt.runtime.state.handouts import Handouts, in_entry
 from distopt.runtime.state.optimizer_state import OptimizerState
 from distopt.runtime.state.param_state import ParamState
@@ -48,6 +48,10 @@ class LiveView:
         self._seen: list[Any] = []
         self._revision: Any = None
         self._when_fixed: int | None = None
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._given or self.handouts.open)
 
     # Showing.
 

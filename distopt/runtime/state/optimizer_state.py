@@ -12,8 +12,8 @@ from distopt.meta import STAGE_STATE
 from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.parts import LiveParts, is_scattered
 from distopt.runtime.buckets.store import Entry
+from distopt.runtime.core.fetch import Kind
 from distopt.runtime.core.hyperparams import Hyperparams
-from distopt.runtime.core.shelf import Kind
 from distopt.runtime.grads.window import AccumulationWindow, WindowState
 from distopt.runtime.setup.inventory import Inventory
 from distopt.runtime.shard import MOMENTUM, SHARD

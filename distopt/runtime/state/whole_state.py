@@ -13,7 +13,7 @@ from distopt._compat.stand_in import StandIn, is_foreach, written_names
 from distopt._compat.tensors import tree_leaves
 from distopt.runtime.buckets import parts
 from distopt.runtime.buckets.bucket import OptimizedBucket
-from distopt.runtime.core.shelf import Kind, Name, Part, Place, Reader
+from distopt.runtime.core.fetch import Kind, Name, Part, Place, Reader
 from distopt.runtime.core.whole import Whole
 from distopt.runtime.state.param_state import ParamState
 
@@ -173,7 +173,10 @@ def offered(bucket: OptimizedBucket, slot: int) -> dict[Hashable, Part | None]:
     }
     if state.known or not state.writes():
         return found
-    outlines = {key: _Outliner(value) for key, value in rest.items()}
+    try:
+        outlines = {key: _Outliner(value) for key, value in rest.items()}
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        return found | {OUTLINE: Part(f"it cannot be pickled ({error})", None, readers)}
     found[OUTLINE] = Part({key: one.outline for key, one in outlines.items()}, None, readers)
     for key, one in outlines.items():
         for number, tensor in enumerate(one.tensors):

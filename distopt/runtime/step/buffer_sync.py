@@ -19,8 +19,8 @@ from distopt._compat.calls import before_calls, is_compiled, was_traced
 from distopt.runtime.buckets import replicas
 from distopt.runtime.buckets.buffers import Buffers, describe, is_writable, preserved
 from distopt.runtime.core.agreement import require_equal
+from distopt.runtime.core.fetch import Kind, Part, Question
 from distopt.runtime.core.header import Call, Op, Section, Verdict
-from distopt.runtime.core.shelf import Kind, Part, Question
 from distopt.runtime.core.tensors import digest
 from distopt.runtime.grads.window import AccumulationWindow
 from distopt.runtime.setup.inventory import Inventory
