@@ -250,4 +250,4 @@ def test_torch_reads_a_checkpoint_by_itself(tmp_path):
     target = {"model": copy.deepcopy(model), "optimizer.state.conv.weight.exp_avg": torch.zeros(7, 3, 3, 3)}
     dcp.load(target, checkpoint_id=path)
     assert_identical(target["model"], everyones({name: expected["model"][name].cpu() for name in model})[0])
-    assert torch.equal(target["optimizer.state.conv.weight.exp_avg"], expected["state"][key]["exp_avg"])
+    assert torch.equal(target["optimizer.state.conv.weight.exp_avg"], expected["state"][key]["exp_avg"].cpu())

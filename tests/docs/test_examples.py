@@ -105,7 +105,7 @@ def test_a_norm_and_a_factor_on_a_consumed_gradient(code, tmp_path):
     (sum(loss_of(pair.reference, 0, other) for other in range(world())) / world()).backward()
     norms = []
     for model, optimizer in pair.sides():
-        norms.append(code.python(tmp_path, model=model)["head_norm"])
+        norms.append(code.python(tmp_path, model=model, rank=0)["head_norm"])
         optimizer.step()
     torch.testing.assert_close(*norms)
     pair.check()

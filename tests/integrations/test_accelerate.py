@@ -154,15 +154,28 @@ def test_checkpoints_pass_between_world_sizes_and_the_stock_accelerator(tmp_path
 
 @on_ranks(2)
 @in_launch
-def test_a_save_inside_a_window_changes_nothing_and_one_on_a_single_rank_is_loud(tmp_path):
+def test_a_save_inside_a_window_changes_nothing(tmp_path):
     for name in ("stage 1", "forward", "backward"):
         loop = Loop(STRATEGIES[name], max_norm=0)
         # Between forward and backward of every micro-batch.
         loop.plain.register_forward_hook(lambda *_, save=loop.accelerator.save_state: save(tmp_path) and None)
         loop.run(1).assert_close(Loop(STRATEGIES[name], max_norm=0).run(1), 0)
-    loop = Loop(FORWARD)
-    with pytest.raises(distopt.DistoptError, match="consolidate_state_dict"):
-        loop.run(1) if rank() else loop.accelerator.save_state(tmp_path)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["stage 1", "forward"])
+@in_launch
+def test_the_main_process_alone_saves_the_whole_state(name, tmp_path):
+    first, second = (Loop(STRATEGIES[name], True) for _ in range(2))
+    first.run(1)
+    if first.accelerator.is_main_process:
+        first.accelerator.save_state(tmp_path)
+    expected = first.run(1)  # The other rank has gone ahead meanwhile.
+    state = torch.load(tmp_path / "optimizer.bin", weights_only=True)["state"]
+    shapes = [param.shape for param in first.plain.parameters()]
+    assert [entry["exp_avg"].shape for entry in state.values()] == shapes
+    second.accelerator.load_state(tmp_path)
+    second.run(1).assert_close(expected, 0)
 
 
 def layers(count):

@@ -162,7 +162,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         "does not include the learning rate": saved_by(strategy_of("sgd")),
         "exp_avg.*kind of optimizer": saved_by(strategy_of("adam")),
         r"groups of \[8\]": saved_by({"optimizer": {"name": "sgd"}}),
-        "one rank's shard": saved_by(strategy, lambda distributed: distributed.state_dict()),
+        "one rank's shard": saved_by(strategy, lambda distributed: distributed.local_state_dict()),
         r"shape \(5,\)": misshapen,
         "not an optimizer's state dict": model.state_dict(),
     }

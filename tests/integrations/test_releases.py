@@ -70,7 +70,6 @@ def test_the_extra_and_the_errors_name_the_oldest_releases_that_are_tested():
     ("cls", "method"),
     [
         (transformers.Trainer, "create_accelerator_and_postprocess"),
-        (transformers.Trainer, "_save_optimizer_and_scheduler"),
         (transformers.Trainer, "_load_optimizer_and_scheduler"),
         (transformers.Trainer, "_load_scaler"),
         (accelerate.Accelerator, "_prepare_one"),

@@ -201,7 +201,7 @@ def test_a_bucket_is_packed_and_launched_before_the_wait_for_the_one_before(mode
 
         def noting(self, collective, *args):
             work = launch(self, collective, *args)
-            if "reduce" in collective and args[0][0].dtype != torch.float64:  # Those are the norms.
+            if "reduce" in collective and args[1][0].dtype != torch.float64:  # Those are the norms.
                 beside.append(sum(earlier.tensors is not None for earlier in sums))
                 sums.append(work)
             return work

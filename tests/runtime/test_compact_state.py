@@ -267,21 +267,19 @@ def test_state_dicts_resume_bit_for_bit(mode, optimizer, way, tmp_path):
 @on_ranks(2)
 def test_the_live_state_reads_and_edits_as_fp32():
     whole, sharded = (Run(strategy | {"precision": INT8}).train(0, 2) for strategy in ({}, STAGE_2))
-    mean, part = (held(each.optimizer)[each.model["wide"]]["exp_avg"] for each in (whole, sharded))
+    mean, part = (each.optimizer.state[each.model["wide"]]["exp_avg"] for each in (whole, sharded))
     before = mean.clone()
     assert (mean.dtype, mean.shape) == (torch.float32, (37, 9)) and "tensor(" in repr(mean)
     for value in (mean, part):
         value.mul_(0.5)
-    assert torch.equal(mean, before / 2)
+        assert torch.equal(value, before / 2)
     assert_identical(sharded.train(2, 3).result(), whole.train(2, 3).result())
-    mean[3:] = 0
-    mean.data *= 2
-    mean.data[0].zero_()
-    assert mean.count_nonzero(1).bool().tolist() == [False, True, True] + [False] * 34
-    with pytest.raises(distopt.DistoptError, match="is a shard"):
-        part[0] = 0
-    with pytest.raises(distopt.DistoptError, match="Use copy_"):
-        mean.data = before
+    for value in (mean, part):
+        value[3:] = 0
+        value.data *= 2
+        value.data[0].zero_()
+        assert value.count_nonzero(1).bool().tolist() == [False, True, True] + [False] * 34
+    assert_identical(sharded.train(3, 4).result(), whole.train(3, 4).result())
 
 
 @on_ranks(2)

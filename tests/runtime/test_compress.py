@@ -148,7 +148,7 @@ def test_the_plan_has_the_bytes_that_are_sent_and_groups_code_only_what_leaves_t
     sent = [
         (group.ranks[peer] // 2, x)
         for (group, x, peer, *_), _ in send.call_args_list
-        if x.dtype != torch.uint8
+        if x.dtype not in (torch.uint8, torch.float64)  # Those are headers and norms.
     ]
     assert sum(x.nbytes for _, x in sent) == optimizer.plan.sent_bytes[rank()]
     grouped = "group_size" in str(layout)

@@ -127,14 +127,10 @@ def test_methods_that_copy_through_data_and_contexts(mode):
 
 @on_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "stage1", "stage2"])
-def test_a_method_sees_the_gradient_or_raises_as_reading_it_does(mode):
+def test_a_method_sees_the_gradient(mode):
     pair = Pair(MODES[mode], Handy)
     for model, _ in pair.sides():
         loss_of(model, 0).backward()
-    if mode == "stage2":
-        with pytest.raises(distopt.DistoptError, match="was consumed"):
-            pair.optimizer.note_curvature()
-        return
     for _, optimizer in pair.sides():
         optimizer.note_curvature()
         optimizer.step()

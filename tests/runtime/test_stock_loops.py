@@ -385,30 +385,7 @@ def test_a_lone_norm_between_two_backward_passes_is_of_the_first(ddp):
 
 
 @on_devices(2)
-def test_what_it_cannot_answer_raises():
-    pair = Pair(STAGE_2)
-    backward(pair, 0)
-    grad = pair.module.head.weight.grad
-    for call in (
-        lambda: grad * 2,
-        lambda: grad.norm(dim=0),
-        lambda: grad.mul_(torch.ones(21)),
-        lambda: grad.div_(2, rounding_mode="floor"),
-        lambda: grad.clamp_(min=1),
-        lambda: torch.ones(3, 21).mul_(grad),
-        lambda: torch._foreach_mul_([torch.ones(3, 21)], [grad]),
-    ):
-        with pytest.raises(DistoptError, match=r"the elements of `.grad` cannot be read"):
-            call()
-    pair.optimizer.step()
-    for call in (grad.norm, lambda: grad.mul_(2)):
-        with pytest.raises(DistoptError, match=r"step\(\) has used it up"):
-            call()
-    pair.optimizer.zero_grad()
-    loss_of(pair.model, 1).backward()
-    with pytest.raises(DistoptError, match="before that was cleared"):
-        grad.norm()
-
+def test_a_gradient_that_backward_has_applied_raises():
     early = Pair(OVERLAP)
     loss_of(early.model, 0).backward()
     with pytest.raises(DistoptError, match=r"too late.*`monitor`"):

@@ -73,11 +73,11 @@ def test_compact_state_resumes_bit_for_bit(layout, tmp_path):
 @pytest.mark.slow
 @on_devices(4)
 @pytest.mark.parametrize("layout", ["hybrid", "tensor", "sequence", "fsdp over tensor"])
-def test_state_dicts_are_whole_when_consolidated_and_else_a_ranks_own(layout, tmp_path):
+def test_a_state_dict_is_whole_and_a_local_one_is_a_ranks_own(layout, tmp_path):
     first = start(layout, {}).train(2)
-    torch.save(first.optimizer.state_dict(), own := io.BytesIO())
-    first.optimizer.consolidate_state_dict(to=3)
-    whole = everyones(first.optimizer.state_dict() if rank() == 3 else None)[3]
+    torch.save(first.optimizer.local_state_dict(), own := io.BytesIO())
+    torch.save(first.optimizer.state_dict() if rank() == 3 else None, file := io.BytesIO())
+    whole = torch.load(io.BytesIO(everyones(file.getvalue())[3]), weights_only=True)
     trained = {key: entry for key, entry in whole["state"].items() if entry}
     torch.testing.assert_close(trained, first.plain.state_dict()["state"], check_device=False)
     path = distopt.save(tmp_path, first.model, first.optimizer)

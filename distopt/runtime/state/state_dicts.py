@@ -72,7 +72,8 @@ class StateDicts:
         return self.state.state_dict(entries, in_groups=bool(wanted))
 
     def local(self) -> dict[str, Any]:
-        return self._portable() if any(own.scattered for own in self.state.params()) else self.whole()
+        partial = any(own.scattered or own.spread for own in self.state.params())
+        return self._portable() if partial else self.whole()
 
     def _portable(self) -> dict[str, Any]:
         self.flush()
