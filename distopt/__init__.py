@@ -7,7 +7,7 @@ from distopt.errors import CheckpointError, CommunicationError, DistoptError, St
 
 if TYPE_CHECKING:
     from distopt import functional, optim
-    from distopt.checkpoint import latest, load, save
+    from distopt.checkpoint import export, latest, load, save
     from distopt.kernels import FusedAdamBuilder
     from distopt.kernels.builders import multi_tensor_adam
     from distopt.optimizer import DistributedOptimizer
@@ -23,6 +23,7 @@ __all__ = [
     "FusedAdamBuilder",
     "Strategy",
     "StrategyError",
+    "export",
     "functional",
     "latest",
     "load",
@@ -38,6 +39,7 @@ _HOMES = {
     "DistributedOptimizer": "distopt.optimizer",
     "FusedAdamBuilder": "distopt.kernels",
     "Strategy": "distopt.strategy",
+    "export": "distopt.checkpoint",
     "latest": "distopt.checkpoint",
     "load": "distopt.checkpoint",
     "multi_tensor_adam": "distopt.kernels.builders",

@@ -100,7 +100,7 @@ def under_fire(root: Path, args: argparse.Namespace, interval: float) -> Counter
                 break
             time.sleep(chance.uniform(0, interval))
             ranks = job.ranks()
-            counts["saves"] += not early and any(root.glob(".unfinished-*"))
+            counts["saves"] += not early and any(root.glob("*/.unfinished-*"))
             kill(chance.sample(ranks, chance.randint(1, len(ranks))))
             counts.update(kills=1, early=early)
         job.finish()

@@ -1,7 +1,7 @@
-"""Checkpoints that load on any world size. docs/checkpoints.md specifies their format."""
+"""Checkpoints that load on any world size, and weights as safetensors. See docs/checkpoint-format.md."""
 
-from distopt.checkpoint.folder import latest
-from distopt.checkpoint.loading import load
+from distopt.checkpoint.exporting import export
+from distopt.checkpoint.loading import latest, load
 from distopt.checkpoint.saving import save
 
-__all__ = ["latest", "load", "save"]
+__all__ = ["export", "latest", "load", "save"]

@@ -11,11 +11,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from distopt.checkpoint.job import Ranks
+from distopt._compat.threads import before_executors_end
+from distopt.checkpoint.ranks import Ranks
 from distopt.errors import CheckpointError
 from distopt.optimizer import DistributedOptimizer, engine_of
 from distopt.runtime import Engine
 from distopt.transport import Control, Group
+
+_THREAD = "distopt-save"
 
 
 def _exit_with_failure() -> None:
@@ -37,7 +40,7 @@ class PendingSave:
         self._reported = False
         atexit.register(self._at_exit)
         # Not a daemon, so that a script that ends first still finishes its last checkpoint.
-        self._thread = threading.Thread(target=self._run, args=[write], name="distopt-save", daemon=False)
+        self._thread = threading.Thread(target=self._run, args=[write], name=_THREAD, daemon=False)
         self._thread.start()
 
     def _run(self, write: Callable[[], None]) -> None:
@@ -77,6 +80,8 @@ class Background:
         self.pending: PendingSave | None = None
         self.group: Group | None = None
         self.connected = False
+        self.own: set[str] = set()
+        """The checksums of the manifests that this optimizer has saved or resumed from."""
 
     def finish(self, report: bool = True) -> None:
         """Wait for the save under way, and `report` its failure unless the user has seen that."""
@@ -95,7 +100,7 @@ class Background:
 
     def start(self, path: Path, write: Callable[[Ranks], None]) -> PendingSave:
         assert self.group is not None
-        ranks = Ranks(Control(self.group), self._guard, "save")
+        ranks = Ranks(Control(self.group), self._guard, "save", shown=False)
         self.pending = PendingSave(path, lambda: write(ranks))
         return self.pending
 
@@ -122,10 +127,23 @@ _backgrounds: weakref.WeakKeyDictionary[DistributedOptimizer, Background] = weak
 
 
 def wait_for_saves_into(root: Path) -> None:
-    """Those of other optimizers too: a new save would take their folders for what a killed job has left."""
-    for background in list(_backgrounds.values()):
-        if background.pending and background.pending.path.parent.resolve() == root.resolve():
-            background.pending._thread.join()
+    """Those of all optimizers of this process."""
+    for pending in _under_way():
+        if str(pending.path.parent.resolve()) == str(root.resolve()):
+            pending._thread.join()
+
+
+def _under_way() -> list[PendingSave]:
+    saves = (background.pending for background in list(_backgrounds.values()))
+    return [pending for pending in saves if pending and not pending.done()]
+
+
+@before_executors_end
+def _finish_at_exit() -> None:
+    """A store's client looks up host names on an executor."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join()
 
 
 def background_of(optimizer: DistributedOptimizer) -> Background:

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from distopt._compat.dtensor import is_dtensor, local_tensor, origin
 from distopt.checkpoint import values
-from distopt.checkpoint.job import Names
+from distopt.checkpoint.digests import digests, has_digest
+from distopt.checkpoint.index import CHUNK_BYTES
+from distopt.checkpoint.names import Names
 from distopt.checkpoint.reader import whole_box
 from distopt.checkpoint.view import EXTRA, INFO, MODEL, PACKED, RANK_EXTRA, SCALES, STATE, of_rank
 from distopt.checkpoint.writer import Parts
@@ -19,9 +22,6 @@ from distopt.kernels.coded import Coded, StateColumn, plain
 from distopt.kernels.compact import GROUP, groups
 from distopt.plan import Spread
 from distopt.runtime import Box, Engine, Frame, ParamState, boxes, digest, fingerprint
-
-# Loading holds one chunk at a time, and reads all of a chunk to get any of it.
-CHUNK_BYTES = 4 << 20
 
 
 def _chunks(flat: Tensor, start: int, like: Tensor) -> list[Box]:
@@ -44,7 +44,7 @@ class Contents:
     """Holds the live tensors. Whatever is wrong with the model or the extras raises when this is made."""
 
     def __init__(self, model: Any, engine: Engine, extra: Any, rank_extra: Any) -> None:
-        self.engine, self.names = engine, Names(model, engine)
+        self.engine, self.names = engine, Names(model, engine).take_groups()
         context, inventory, names = engine.context, engine.inventory, self.names
         self.rank, self.parts = context.rank, Parts()
         self._loads: dict[Spread | None, list[tuple[int, int]]] = {}
@@ -62,14 +62,31 @@ class Contents:
         self.drifts = context.size > 1 and engine.progress.apart
         moving = {state.param for state in engine.state.params()} - ignored if self.drifts else set()
         self.drifted = {name for name, param in names.params.items() if param in moving}
+        stepped = {state.param for state in engine.state.params() if _has_stepped(state)}
+        self.base = [n for n, p in names.params.items() if p not in stepped and engine.frozen.is_untouched(p)]
+        """The parameters that training has not changed, as far as this rank can tell."""
+        self._left_out: dict[str, str] = {}
+
+    def digests_of(self, base: set[str]) -> dict[str, str]:
+        """Collective. Also of the entries that belong to those parameters, as the scales of 4-bit ones do."""
+        names = self.names
+        owners = {name: accumulate(name.split("."), "{}.{}".format) for name in names.keys}
+        values = {name: names.value(name) for name, own in owners.items() if not base.isdisjoint(own)}
+        return digests({name: value for name, value in values.items() if has_digest(value)})
+
+    def look(self, base: set[str], left_out: dict[str, str]) -> None:
+        """Before `gather`, with what all ranks agree on."""
+        names, self._left_out = self.names, left_out
+        self.base = [name for name in self.base if name in base]
+        self._stored = [name for name in names.keys if name not in left_out]
         self._encoded = {
             name: values.encode(names.value(name), f"The model's {name}")
-            for name in names.keys
+            for name in self._stored
             if not names.is_tensor(name)
         }
         self.prints = {
             name: digest(self._encoded[name]) if name in self._encoded else _print(names.value(name))
-            for name in names.keys
+            for name in self._stored
             if (name not in names.params or name in self.ignored or name in self._encoded)
             and not is_dtensor(names.value(name))
         }
@@ -78,7 +95,7 @@ class Contents:
     def gather(self, prints: Sequence[Mapping[str, Any]], ignored: Sequence[Sequence[str]]) -> Parts:
         """This rank's parts, given every rank's `prints` and `ignored`."""
         names = self.names
-        for name in names.keys:
+        for name in (name for name in self._stored if name not in names.ties):
             position = self.rank % self._experts.get(name, 1)
             fallback = 0 if position == self.rank else position
             if name in self.prints and self.rank and self.prints[name] == prints[fallback].get(name):
@@ -92,7 +109,9 @@ class Contents:
                     (origin(value), value.shape),
                 )
                 self._add(MODEL + name, local_tensor(value), own, spread, frame)
+        self.parts.end_section()
         self._add_state()
+        self.parts.end_section()
         # Between two averagings, an unknown optimizer's counters follow its own rank's gradients.
         if not self.rank or any(ignored) or (self.drifts and None in self.engine.inventory.rules):
             candidates = sorted({name for some in ignored for name in some})
@@ -103,6 +122,13 @@ class Contents:
             info = values.encode(self._info(unshared), "An option in the optimizer's groups")
             self.parts.add_value(of_rank(self.rank, INFO), info)
         return self.parts
+
+    def aliases(self) -> dict[str, str]:
+        """A weight with several names is written once."""
+        ties, size = self.names.ties.items(), self.engine.context.size
+        return {
+            of_rank(r, MODEL + name): of_rank(r, MODEL + first) for name, first in ties for r in range(size)
+        }
 
     def _key(self, key: str, own: bool, spread: Spread | None) -> str:
         several = own or (spread is not None and not spread.cut)
@@ -184,11 +210,13 @@ class Contents:
         inventory = self.engine.inventory
         optional = {"coded": self._coded, "counted": self.engine.state.rounds_by_count}
         optional |= {
-            "experts": self._experts,
+            "experts": {name: count for name, count in self._experts.items() if name not in self._left_out},
+            "left_out": self._left_out,
             "batches": self.drifts and list(self.engine.context.split.batches),
         }
         return {
-            "model": list(self.names.keys),
+            "model": self._stored,
+            "base": self.base,
             # A function in a group is part of the script, which makes it again.
             "groups": [
                 {key: value for key, value in group.items() if not callable(value)} | {"params": members}
@@ -200,6 +228,13 @@ class Contents:
             "drifted": sorted(self.drifted),
             "unshared": unshared,
         } | {key: value for key, value in optional.items() if value}
+
+
+def _has_stepped(state: ParamState) -> bool:
+    if state.param.requires_grad:
+        return False  # That says enough, and the host need not wait for the count.
+    rest = state.split()[1]
+    return bool(rest["step"] if state.known else rest)
 
 
 def _print(tensor: Tensor) -> tuple[Any, ...]:

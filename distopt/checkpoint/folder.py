@@ -1,142 +1,75 @@
-"""Checkpoints as folders under a root: their manifest, how one is published, and which one is the newest."""
+"""Checkpoints as numbered folders under a root: how one is begun, published and removed, on any store.
 
-import hashlib
-import json
+A checkpoint is written under its final name, and its manifest comes last. Whoever writes or removes one
+first puts a marker of a new name into the folder, and then looks at what else is there. So of two jobs that
+meet, at least one sees the other, and gives way. A failed save leaves its marker, so that its number is not
+given out again while a slow rank may still be writing.
+"""
+
+import contextlib
 import re
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from distopt.checkpoint.checksums import has_checksum
-from distopt.checkpoint.places import (
-    MANIFEST,
-    MISSING,
-    PREFIX,
-    Location,
-    Unreachable,
-    as_path,
-    exists,
-    file_size,
-    medium,
-    reaching,
-)
+from distopt.checkpoint.manifest import MANIFEST, Manifest, NewerFormat, read_manifest, require_files
+from distopt.checkpoint.places import MARKER, MISSING, Unreachable, exists, is_file, medium, new_marker
 from distopt.errors import CheckpointError
 
-FORMAT, VERSION = "distopt-checkpoint", 3
-METADATA = ".metadata"
-RESTORE = "Restore the checkpoint from a copy, or load an older one."
-_PUBLISHED = re.compile(PREFIX + "([0-9]{6,})")
+Result = TypeVar("Result")
+_PREFIX = "checkpoint-"
+_NUMBERED = re.compile(_PREFIX + "([0-9]{6,})")
+_being_loaded: list[str] = []
 
 
-class NewerFormat(CheckpointError):
-    pass
+def another_job(root: Path) -> CheckpointError:
+    return CheckpointError(
+        f"Another job is saving into {root}, and has got in the way of this save. Give each job a root of "
+        "its own, and save again."
+    )
 
 
-@dataclass(frozen=True)
-class File:
-    bytes: int
-    sha256: str
+def _markers(names: Iterable[str]) -> set[str]:
+    return {name for name in names if name.startswith(MARKER)}
 
 
-@dataclass(frozen=True)
-class Manifest:
-    world_size: int
-    update_count: int
-    files: dict[str, File]
-    version: int
-    """The oldest format that has all that this checkpoint uses."""
-
-    def fields(self) -> dict[str, Any]:
-        fields = {"format": FORMAT, "version": self.version, **asdict(self)}
-        return fields | {"sha256": _checksum(fields)}
-
-
-def _checksum(fields: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def read_manifest(path: Path) -> Manifest:
-    """Also makes sure that every file is there, and has its size."""
-    source = path / MANIFEST
+def is_complete(path: Path) -> bool:
     try:
-        with reaching(source):
-            data = source.read_bytes()
-        fields = json.loads(data)
-    except MISSING:
-        if newest(path):
-            raise CheckpointError(
-                f"{path} holds checkpoints, and is none. Pass distopt.latest() of it."
-            ) from None
-        raise CheckpointError(
-            f"There is no distopt checkpoint at {path}: {source} is missing. Pass a folder that "
-            "distopt.save() made. For a file from torch.save, use optimizer.load_state_dict()."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{source} cannot be read ({error}). {RESTORE}") from None
-    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        raise CheckpointError(f"{source} is not distopt's. Pass a folder that distopt.save() made.")
-    if isinstance(version := fields.get("version"), int) and version > VERSION:
-        raise NewerFormat(
-            f"{source} is of format {version}, and this distopt reads up to {VERSION}. Upgrade distopt."
-        )
-    try:
-        files = {name: File(int(file["bytes"]), file["sha256"]) for name, file in fields["files"].items()}
-        manifest = Manifest(
-            int(fields["world_size"]), int(fields["update_count"]), files, int(fields["version"])
-        )
-        intact = manifest.fields() == fields and METADATA in files and all(Path(n).name == n for n in files)
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
-        intact = False
-    if not intact:
-        raise CheckpointError(f"{source} was altered: it does not match its checksum. {RESTORE}")
-    sizes = medium(path).sizes(path, files)
-    for name, file in files.items():
-        if (size := sizes[name]) is None:
-            raise CheckpointError(f"{path / name} is missing. {RESTORE}")
-        if size != file.bytes:
-            raise CheckpointError(
-                f"{path / name} has {size} bytes, and was saved with {file.bytes}. {RESTORE}"
-            )
-    return manifest
+        read_manifest(path)
+    except Unreachable:
+        raise
+    except CheckpointError as error:
+        return isinstance(error, NewerFormat)
+    return True
 
 
-def verify(path: Path, file: File) -> None:
-    if not has_checksum(path, file.sha256):
-        raise CheckpointError(f"{path} was altered: it does not match its checksum. {RESTORE}")
-
-
-def _numbered(names: Iterable[str]) -> list[tuple[int, str]]:
-    """Newest first."""
-    matches = filter(None, map(_PUBLISHED.fullmatch, names))
-    return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
+def _survey(root: Path) -> list[tuple[int, Path, bool]]:
+    """The number and the path of each checkpoint, newest first, and whether it is unfinished."""
+    found = []
+    for name, files in medium(root).survey(root, _PREFIX).items():
+        if match := _NUMBERED.fullmatch(name):
+            marked = files is not None and (not files or bool(_markers(files)))
+            unfinished = marked and not (MANIFEST in (files or ()) and is_complete(root / name))
+            found.append((int(match[1]), root / name, unfinished))
+    return sorted(found, key=lambda entry: -entry[0])
 
 
 def _published(root: Path) -> list[Path]:
-    unfinished = medium(root).survey(root)
-    return [root / name for _, name in _numbered(unfinished) if not unfinished[name]]
+    return [path for _, path, unfinished in _survey(root) if not unfinished]
 
 
 def newest(root: Path) -> Path | None:
-    """Whether it is complete or not."""
+    """Whether it is damaged or not."""
     return next(iter(_published(root)), None)
 
 
-def latest(root: Location) -> Path | None:
-    """The newest complete checkpoint under `root`, or None.
-
-    One with a missing or truncated file is passed over, with a warning. Only `load` finds an altered file.
-
-    Raises:
-        CheckpointError: If the disk or the store fails to answer, so that the newest is not known.
-    """
-    folder = as_path(root, "root")
-    if exists(folder / MANIFEST) or file_size(folder) is not None:
+def newest_intact(root: Path) -> Path | None:
+    if exists(root / MANIFEST) or is_file(root):
         raise CheckpointError(
-            f"{folder} is no folder of checkpoints. Pass the root that distopt.save() was given."
+            f"{root} is no folder of checkpoints. Pass the root that distopt.save() was given."
         )
-    for path in _published(folder):
+    for path in _published(root):
         try:
             read_manifest(path)
         except Unreachable:
@@ -144,27 +77,94 @@ def latest(root: Location) -> Path | None:
         except NewerFormat:
             pass  # To go back to an older one would lose its progress; let `load` say so.
         except CheckpointError as error:
-            warnings.warn(f"Passing over an incomplete checkpoint: {error}", stacklevel=2)
+            warnings.warn(f"Passing over an incomplete checkpoint: {error}", stacklevel=3)
             continue
         return path
     return None
 
 
 def begin(root: Path) -> tuple[str, str]:
-    """Make a folder to write into. Returns its name now, and once it is published."""
+    """Take the next number. Returns the names of the folder and of its marker."""
     if exists(root / MANIFEST):
         raise CheckpointError(f"{root} is a checkpoint itself. Pass the folder that holds the checkpoints.")
-    unfinished = medium(root).survey(root)
-    name = f"{PREFIX}{max((number for number, _ in _numbered(unfinished)), default=0) + 1:06d}"
-    for other in unfinished:
-        if unfinished[other]:
-            medium(root).discard(root / other)  # What a failed save or a killed job has left.
-    return medium(root).begin(root / name).name, name
+    earlier, store, marker = _survey(root), medium(root), new_marker()
+    path = root / f"{_PREFIX}{earlier[0][0] + 1 if earlier else 1:06d}"
+    store.make_folder(path)
+    store.put(path / marker, b"")
+    if store.names(path) != {marker}:
+        store.remove(path / marker)
+        raise another_job(root)
+    for _, other, unfinished in earlier:
+        if unfinished:
+            discard(other)  # What a failed save or a killed job has left.
+    return path.name, marker
 
 
-def publish(unfinished: Path, path: Path, manifest: Manifest) -> None:
+def sees(marker: Path) -> bool:
+    """Whether this rank sees the marker that the first has made."""
+    # NFS remembers for a minute that a folder was missing, unless it is asked to make that.
+    medium(marker).make_folder(marker.parent)
+    if not (found := exists(marker)):
+        medium(marker).remove_if_empty(marker.parent)
+    return found
+
+
+def unless_taken(marker: Path, work: Callable[[], Result]) -> Callable[[], Result]:
+    """For work in a checkpoint's folder, which fails in many ways if another job removes that."""
+
+    def explained() -> Result:
+        try:
+            return work()
+        except MISSING:
+            if exists(marker):
+                raise
+            raise another_job(marker.parent.parent) from None
+
+    return explained
+
+
+def publish(marker: Path, manifest: Manifest) -> None:
     """All other files are durable by now."""
-    medium(path).publish(unfinished, path, json.dumps(manifest.fields(), indent=1).encode() + b"\n")
+    path, store = marker.parent, medium(marker)
+    store.sync(path)
+    store.put(path / MANIFEST, manifest.encoded())
+    store.sync(path)
+    if _markers(store.names(path)) != {marker.name}:
+        raise another_job(path.parent)
+    require_files(path, manifest)
+    with contextlib.suppress(Exception):  # Beside a manifest it does no harm.
+        store.remove(marker)
+
+
+def discard(path: Path, keep_number: bool = False) -> None:
+    """Remove a checkpoint unless it is complete after all. What fails now is left to the next save."""
+    store = medium(path)
+    with contextlib.suppress(Exception):  # Each store's library has errors of its own.
+        store.put(marker := path / new_marker(), b"")
+        if is_complete(path):
+            store.remove(marker)
+        else:
+            _empty(marker, keep_number)
+
+
+def _empty(marker: Path, keep_number: bool = False) -> None:
+    """In this order, whatever is left after an error is unfinished."""
+    path, store = marker.parent, medium(marker)
+    for name in sorted(store.names(path) - {marker.name}, key=lambda name: name != MANIFEST):
+        store.remove(path / name)
+    if not keep_number:
+        store.remove(marker)
+        store.remove_if_empty(path)
+
+
+@contextlib.contextmanager
+def held(path: Path) -> Iterator[None]:
+    """Meanwhile, no save of this process removes that checkpoint."""
+    _being_loaded.append(name := str(path.resolve()))
+    try:
+        yield
+    finally:
+        _being_loaded.remove(name)
 
 
 def prune(root: Path, keep: int, ours: Callable[[Path, Manifest], bool]) -> None:
@@ -182,8 +182,15 @@ def prune(root: Path, keep: int, ours: Callable[[Path, Manifest], bool]) -> None
             if not ours(path, read_manifest(path)):
                 continue
             keep -= 1
-            if keep < 0:
-                medium(root).discard(medium(root).withdraw(path))
+            if keep >= 0 or str(path.resolve()) in _being_loaded:
+                continue
+            if path.is_symlink():
+                medium(root).remove(path)
+            else:
+                medium(root).put(marker := path / new_marker(), b"")
+                _empty(marker)
+        except MISSING:
+            pass
         except Exception as error:  # Each store's library has errors of its own.
             damaged = isinstance(error, CheckpointError) and not isinstance(error, Unreachable)
             if not damaged:

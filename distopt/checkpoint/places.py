@@ -1,11 +1,13 @@
-"""Paths and URLs, and the two ways in which a checkpoint that has been written becomes visible."""
+"""Paths and URLs, and the few things that checkpoints ask of a disk or a store. Renaming is not one."""
 
 import contextlib
+import errno
 import inspect
 import os
 import re
 import shutil
 import stat
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -14,9 +16,10 @@ from typing import IO, Any
 from distopt.errors import CheckpointError
 
 Location = str | os.PathLike[str]
-MANIFEST = "manifest.json"
-PREFIX = "checkpoint-"
+MARKER = ".unfinished"
+"""How the names of files begin which say that their folder is being written or removed."""
 MISSING = (FileNotFoundError, NotADirectoryError)
+_CANNOT = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class Unreachable(CheckpointError):
@@ -37,21 +40,18 @@ def reaching(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _status(path: Path) -> os.stat_result | None:
-    with contextlib.suppress(*MISSING), reaching(path):
-        return path.stat()
-    return None
+def new_marker() -> str:
+    return f"{MARKER}-{uuid.uuid4().hex}"
 
 
 def exists(path: Path) -> bool:
     """Unlike the method of that name, this never takes a failed request for a no."""
-    return _status(path) is not None
+    return medium(path).status(path) is not None
 
 
-def file_size(path: Path) -> int | None:
-    """None if there is no such file."""
-    status = _status(path)
-    return status.st_size if status is not None and stat.S_ISREG(status.st_mode) else None
+def is_file(path: Path) -> bool:
+    status = medium(path).status(path)
+    return status is not None and stat.S_ISREG(status.st_mode)
 
 
 def as_path(location: Any, role: str) -> Path:
@@ -74,8 +74,7 @@ def as_path(location: Any, role: str) -> Path:
     from upath import UPath
 
     try:
-        # Other ranks write there too, so a listing is out of date at once.
-        url: Any = UPath(location, use_listings_cache=False)
+        url: Any = UPath(location)
         return Path(url.path) if "file" in url.fs.protocol else url
     except (ImportError, ValueError) as error:
         raise CheckpointError(
@@ -94,9 +93,41 @@ def _was_url(path: Path) -> bool:
 
 
 class Disk:
-    """A checkpoint is written into a hidden folder, which is then renamed."""
+    """Any plain path. It may be a bucket that is mounted as a folder, where a file is written only once."""
 
-    _HIDDEN = re.compile(r"\.unfinished-[0-9a-f]{32}")
+    def status(self, path: Path) -> os.stat_result | None:
+        with contextlib.suppress(*MISSING), self._asking(path):
+            return path.stat()
+        return None
+
+    def _asking(self, path: Path) -> contextlib.AbstractContextManager[None]:
+        return reaching(path)
+
+    def names(self, folder: Path) -> set[str]:
+        with contextlib.suppress(*MISSING), reaching(folder):
+            return set(os.listdir(folder))
+        return set()
+
+    def sizes(self, folder: Path, names: Iterable[str]) -> dict[str, int]:
+        """Of those of these files that are there."""
+        found = ((name, self.status(folder / name)) for name in names)
+        return {name: one.st_size for name, one in found if one and stat.S_ISREG(one.st_mode)}
+
+    def survey(self, root: Path, prefix: str) -> dict[str, set[str] | None]:
+        """What each folder of such a name holds. None stands for a file or a link."""
+        paths = (root / name for name in self.names(root) if name.startswith(prefix))
+        return {path.name: None if path.is_symlink() or is_file(path) else self.names(path) for path in paths}
+
+    def read(self, path: Path, start: int | None = None, stop: int | None = None) -> bytes:
+        with reaching(path), path.open("rb") as stream:
+            stream.seek(start or 0)
+            return stream.read(None if stop is None else stop - (start or 0))
+
+    def make_folder(self, path: Path) -> None:
+        new = [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        for folder in new:
+            self.sync(folder.parent)
 
     @contextlib.contextmanager
     def create(self, path: Path) -> Iterator[IO[bytes]]:
@@ -106,171 +137,141 @@ class Disk:
             stream.flush()
             os.fsync(stream.fileno())
 
-    def open(self, path: Path) -> IO[bytes]:
-        return path.open("rb", buffering=0)
+    def put(self, path: Path, data: bytes) -> None:
+        with self.create(path) as stream:
+            stream.write(data)
 
-    def make_folder(self, path: Path) -> None:
-        path.mkdir(parents=True, exist_ok=True)
+    def sync(self, path: Path) -> None:
+        """Make a file, or the names in a folder, durable."""
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in _CANNOT:
+                raise
+        finally:
+            os.close(descriptor)
 
-    def sizes(self, folder: Path, names: Iterable[str]) -> dict[str, int | None]:
-        """Of each of these files, with None for one that is missing."""
-        return {name: file_size(folder / name) for name in names}
+    def remove(self, path: Path) -> None:
+        """A link goes, and what it points to stays."""
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
-    def survey(self, root: Path) -> dict[str, bool]:
-        """The names under `root` that may be checkpoints, and whether each is unfinished."""
-        with contextlib.suppress(*MISSING), reaching(root):
-            return {name: bool(self._HIDDEN.fullmatch(name)) for name in os.listdir(root)}
-        return {}
-
-    def begin(self, path: Path) -> Path:
-        """Make the folder in which the checkpoint `path` is to be written."""
-        new = [folder for folder in path.parents if not folder.exists()]
-        self.make_folder(path.parent)
-        for folder in new:
-            _sync(folder.parent)
-        (unfinished := _hidden(path)).mkdir()
-        return unfinished
-
-    def publish(self, unfinished: Path, path: Path, manifest: bytes) -> None:
-        """All other files are durable by now."""
-        with self.create(unfinished / MANIFEST) as stream:
-            stream.write(manifest)
-        _sync(unfinished)
-        unfinished.rename(path)
-        _sync(path.parent)
-
-    def abandon(self, unfinished: Path) -> None:
-        """After a failed save. If it was published all the same, nothing has this name any more."""
-        self.discard(unfinished)
-
-    def withdraw(self, path: Path) -> Path:
-        """Make a checkpoint unfinished again, in one step."""
-        return path.rename(_hidden(path))
-
-    def discard(self, unfinished: Path) -> None:
-        """What cannot be removed now is left to the next save. A link goes, and what it points to stays."""
+    def remove_if_empty(self, folder: Path) -> None:
         with contextlib.suppress(OSError):
-            unfinished.unlink() if unfinished.is_symlink() else shutil.rmtree(unfinished, ignore_errors=True)
+            folder.rmdir()
 
     @contextlib.contextmanager
-    def replace(self, path: Path) -> Iterator[IO[bytes]]:
-        """Like `create`, for a file that appears whole or not at all."""
-        unfinished = path.with_name(f".{path.name}.unfinished")
+    def replacing(self, path: Path) -> Iterator[Path]:
+        """A local file to write, which then takes the place of `path` as a whole."""
+        beside = self._renames(path.parent)
+        with tempfile.TemporaryDirectory(prefix=f"{MARKER}-", dir=path.parent if beside else None) as folder:
+            yield (local := Path(folder, path.name))
+            if beside:
+                (ordinary := Path(folder, "mode")).touch()
+                shutil.copymode(ordinary, local)  # safetensors makes files that only their owner can read.
+                self.sync(local)
+                local.replace(path)
+                self.sync(path.parent)
+            else:
+                self._upload(local, path)
+
+    def _renames(self, folder: Path) -> bool:
+        first, second = folder / new_marker(), folder / new_marker()
+        self.put(first, b"")
         try:
-            with self.create(unfinished) as stream:
-                yield stream
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+            self.remove(first.rename(second))
+        except OSError:
+            self.remove(first)
+            return False
+        return True
+
+    def _upload(self, local: Path, path: Path) -> None:
+        with local.open("rb") as source, self.create(path) as stream:
+            shutil.copyfileobj(source, stream)
 
 
 class ObjectStore(Disk):
-    """There is no rename, but an object appears whole or not at all.
+    """Any URL. An object appears whole or not at all."""
 
-    So a checkpoint is written under its final name, and its manifest comes last. Until then a marker tells
-    it from a checkpoint that has lost its manifest, and from a folder that is not distopt's.
-    """
+    @contextlib.contextmanager
+    def _asking(self, path: Any) -> Iterator[None]:
+        """Other ranks write there too, so a listing that fsspec remembers is out of date at once."""
+        path.fs.invalidate_cache()
+        try:
+            with reaching(path):
+                yield
+        finally:
+            path.fs.invalidate_cache()
 
-    _MARKER = ".unfinished"
+    def _listing(self, folder: Any) -> dict[str, dict[str, Any]]:
+        with contextlib.suppress(*MISSING), self._asking(folder):
+            entries = (one for one in folder.fs.ls(folder.path, detail=True) if _below(folder, one["name"]))
+            return {PurePosixPath(entry["name"]).name: entry for entry in entries}
+        return {}
+
+    def names(self, folder: Path) -> set[str]:
+        return set(self._listing(folder))
+
+    def sizes(self, folder: Path, names: Iterable[str]) -> dict[str, int]:
+        files = {name: one["size"] for name, one in self._listing(folder).items() if one["type"] == "file"}
+        return {name: files[name] for name in names if name in files}
+
+    def survey(self, root: Any, prefix: str) -> dict[str, set[str] | None]:
+        if "prefix" not in inspect.signature(root.fs.find).parameters:
+            return super().survey(root, prefix)  # Here `find` would go folder by folder too, and hide errors.
+        contents: dict[str, Any] = {}
+        with contextlib.suppress(*MISSING), self._asking(root):
+            for key in root.fs.find(root.path, prefix=prefix):
+                name, *inside = _below(root, key)
+                contents[name] = {*(contents.get(name) or ()), inside[0]} if inside else contents.get(name)
+        return contents
+
+    def read(self, path: Any, start: int | None = None, stop: int | None = None) -> bytes:
+        with reaching(path):
+            return bytes(path.fs.cat_file(path.path, start=start or 0, end=stop))
+
+    def make_folder(self, path: Any) -> None:
+        """A store with buckets has no folders, and would make a bucket by a mistyped name."""
+        if not hasattr(path.fs, "split_path"):
+            path.mkdir(parents=True, exist_ok=True)
 
     @contextlib.contextmanager
     def create(self, path: Path) -> Iterator[IO[bytes]]:
         with path.open("wb") as stream:
             yield stream
 
-    def open(self, path: Any) -> IO[bytes]:
-        return path.fs.open(path.path, "rb", block_size=8 << 20)  # A rank reads only parts of a file.
+    def put(self, path: Any, data: bytes) -> None:
+        """In one request. A stream that is interrupted would still upload what it has so far."""
+        path.fs.pipe_file(path.path, data)
 
-    def make_folder(self, path: Any) -> None:
-        """A store with buckets has no folders, and would make a bucket by a mistyped name."""
-        if not hasattr(path.fs, "split_path"):
-            super().make_folder(path)
+    def sync(self, path: Path) -> None:
+        pass
 
-    def sizes(self, folder: Path, names: Iterable[str]) -> dict[str, int | None]:
-        files = {name: entry["size"] for name, entry in _listing(folder).items() if entry["type"] == "file"}
-        return {name: files.get(name) for name in names}
+    def remove(self, path: Any) -> None:
+        """`unlink` would read a name with brackets as a pattern, and remove whatever matches that."""
+        with contextlib.suppress(FileNotFoundError):
+            path.fs.rm_file(path.path)
 
-    def survey(self, root: Any) -> dict[str, bool]:
-        contents: dict[str, set[str]] = {}
-        if "prefix" in inspect.signature(root.fs.find).parameters:
-            # A store with buckets lists the objects of all checkpoints at once.
-            with contextlib.suppress(*MISSING), reaching(root):
-                for key in root.fs.find(root.path, prefix=PREFIX):
-                    name, *below = PurePosixPath("/", key).relative_to(PurePosixPath("/", root.path)).parts
-                    contents.setdefault(name, set()).add("/".join(below))
-        else:  # Here `find` would go folder by folder too, and hide errors.
-            contents = {
-                name: set(_listing(root / name)) for name in _listing(root) if name.startswith(PREFIX)
-            }
-        return {name: self._MARKER in files and MANIFEST not in files for name, files in contents.items()}
+    def remove_if_empty(self, folder: Any) -> None:
+        if not hasattr(folder.fs, "split_path"):
+            with contextlib.suppress(OSError):
+                folder.fs.rmdir(folder.path)
 
-    def begin(self, path: Path) -> Path:
-        self.make_folder(path)
-        (path / self._MARKER).write_bytes(b"")
-        return path
+    def _renames(self, folder: Path) -> bool:
+        return False
 
-    def publish(self, unfinished: Path, path: Any, manifest: bytes) -> None:
-        # In one request. A stream that is interrupted would still upload what it has so far.
-        path.fs.pipe_file((path / MANIFEST).path, manifest)
-        with contextlib.suppress(Exception):  # Beside a manifest it does no harm.
-            _remove(path / self._MARKER)
+    def _upload(self, local: Path, path: Any) -> None:
+        path.fs.put_file(str(local), path.path)
 
-    def abandon(self, unfinished: Path) -> None:
-        """All is left to the next save, which removes the folder unless it has a manifest.
 
-        The manifest may have arrived in spite of the error, and older checkpoints may be gone since. And a
-        slow rank's file may yet arrive, which without the marker would look like a damaged checkpoint.
-        """
-
-    def withdraw(self, path: Path) -> Path:
-        (path / self._MARKER).write_bytes(b"")
-        _remove(path / MANIFEST)
-        return path
-
-    def discard(self, unfinished: Path) -> None:
-        with contextlib.suppress(Exception):  # Each store's library has errors of its own.
-            # In this order, whatever is left after an error is still marked as unfinished.
-            files = sorted(unfinished.iterdir(), key=lambda f: (f.name != MANIFEST, f.name == self._MARKER))
-            for file in files:
-                _remove(file)
-            if unfinished.exists():
-                unfinished.rmdir()
-
-    @contextlib.contextmanager
-    def replace(self, path: Path) -> Iterator[IO[bytes]]:
-        try:
-            with self.create(path) as stream:
-                yield stream
-        except BaseException:
-            _remove(path)
-            raise
+def is_url(path: Path) -> bool:
+    return hasattr(path, "storage_options")
 
 
 def medium(path: Path) -> Disk:
-    return ObjectStore() if hasattr(path, "storage_options") else Disk()
+    return ObjectStore() if is_url(path) else Disk()
 
 
-def _listing(folder: Any) -> dict[str, dict[str, Any]]:
-    """What fsspec says of each entry, by name."""
-    with contextlib.suppress(*MISSING), reaching(folder):
-        return {PurePosixPath(entry["name"]).name: entry for entry in folder.fs.ls(folder.path, detail=True)}
-    return {}
-
-
-def _remove(file: Any) -> None:
-    """`unlink` would read a name with brackets as a pattern, and remove whatever matches that."""
-    with contextlib.suppress(FileNotFoundError):
-        file.fs.rm_file(file.path)
-
-
-def _hidden(path: Path) -> Path:
-    return path.with_name(f".unfinished-{uuid.uuid4().hex}")
-
-
-def _sync(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _below(folder: Any, key: str) -> tuple[str, ...]:
+    return PurePosixPath("/", key).relative_to(PurePosixPath("/", folder.path)).parts

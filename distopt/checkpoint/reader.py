@@ -1,106 +1,27 @@
-"""Reads any part of any tensor from a checkpoint's files, and runs no code that they name."""
+"""Reads any part of any tensor from its chunks, and runs no code that they name."""
 
-import io
-import math
-import pickle
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distopt._compat.checkpoint import METADATA_GLOBALS
 from distopt.checkpoint import values
 from distopt.checkpoint.archives import Mould, memory
-from distopt.checkpoint.folder import METADATA, RESTORE, File, verify
-from distopt.checkpoint.places import medium
+from distopt.checkpoint.files import Files, open_files
+from distopt.checkpoint.index import Chunk, Stored, read_index
+from distopt.checkpoint.manifest import METADATA, RESTORE, Manifest
+from distopt.checkpoint.progress import Meter
 from distopt.errors import CheckpointError
 from distopt.runtime import Box
 
-_OPEN_FILES = 16
-
-
-class _Record:
-    """Takes the place of any of torch's classes in the metadata. It only holds data."""
-
-    state: Any
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in METADATA_GLOBALS:
-            # A class of its own each time, since a pickle can set attributes on whatever it names.
-            return type(name, (_Record,), {})
-        if (module, name) == ("torch", "Size"):
-            return tuple
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return vars(torch)[name]
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint needs")
-
-
-class Chunk(NamedTuple):
-    file: str
-    position: int
-    length: int
-    offsets: tuple[int, ...] = ()
-    sizes: tuple[int, ...] = ()
-
-
-class Stored(NamedTuple):
-    """A tensor in chunks or, without a dtype, a Python value in one."""
-
-    chunks: list[Chunk]
-    dtype: torch.dtype | None = None
-    shape: tuple[int, ...] = ()
-
-
-def require_whole(key: str, stored: Stored) -> None:
-    chunks, shape = stored.chunks, stored.shape
-    if len(chunks) == 1 and chunks[0].sizes == shape and not any(chunks[0].offsets):
-        return
-    inside = all(
-        0 <= low <= low + size <= whole
-        for chunk in chunks
-        for low, size, whole in zip(chunk.offsets, chunk.sizes, shape, strict=True)
-    )
-    distinct = {chunk.offsets: chunk.sizes for chunk in chunks}
-    if (
-        not inside
-        or len(distinct) < len(chunks)
-        or sum(map(math.prod, distinct.values())) != math.prod(shape)
-    ):
-        raise ValueError(f"the parts of {key} do not add up to the whole")
-
-
-def _index(metadata: Mapping[str, Any], files: Mapping[str, File]) -> dict[str, Stored]:
-    places = {}
-    for index, info in metadata["storage_data"].items():
-        name, position, length = (info.state[field] for field in ("relative_path", "offset", "length"))
-        if name not in files or not 0 <= position <= position + length <= files[name].bytes:
-            raise ValueError(f"{index.state['fqn']} lies outside the checkpoint's files")
-        places[index.state["fqn"], index.state.get("offset")] = (name, position, length)
-    result = {}
-    for key, record in metadata["state_dict_metadata"].items():
-        if type(record).__name__ == "BytesStorageMetadata":
-            result[key] = Stored([Chunk(*places[key, None])])
-            continue
-        shape, parts = record.state["size"], [chunk.state for chunk in record.state["chunks"]]
-        chunks = [Chunk(*places[key, part["offsets"]], part["offsets"], part["sizes"]) for part in parts]
-        result[key] = Stored(chunks, record.state["properties"].state[0], shape)
-        require_whole(key, result[key])
-    return result
+Region = tuple[Sequence[int], Sequence[int]]
+"""The offsets and the sizes of a rectangular part of a tensor."""
 
 
 def copy_overlap(target: Box, source: Box) -> None:
-    common = _overlap(target, source.offsets, source.values.shape)
+    common = overlap(region(target), region(source))
     if common is not None:
         _part(target, common).copy_(_part(source, common))
 
@@ -119,8 +40,12 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _overlap(box: Box, offsets: Sequence[int], sizes: Sequence[int]) -> list[tuple[int, int]] | None:
-    sides = zip(box.offsets, box.values.shape, offsets, sizes, strict=True)
+def region(box: Box) -> Region:
+    return box.offsets, box.values.shape
+
+
+def overlap(one: Region, another: Region) -> list[tuple[int, int]] | None:
+    sides = zip(*one, *another, strict=True)
     common = [(max(ours, theirs), min(ours + size, theirs + other)) for ours, size, theirs, other in sides]
     return common if all(low < high for low, high in common) else None
 
@@ -129,54 +54,45 @@ def whole_box(tensor: Tensor) -> Box:
     return Box((0,) * tensor.ndim, tensor)
 
 
-def _close(streams: Mapping[str, IO[bytes]]) -> None:
-    for stream in streams.values():
-        stream.close()
+def open_checkpoint(path: Path, manifest: Manifest, meter: Meter) -> "Reader":
+    files = open_files(path, manifest.files, meter)
+    data = files.whole(METADATA)
+    try:
+        return Reader(files, read_index(data, manifest.files))
+    except Exception as error:
+        raise CheckpointError(f"{path / METADATA} is not valid: {error}. {RESTORE}") from None
 
 
 class Reader:
-    """Checks the metadata against its checksum, unless it is given the `index` that was just written.
+    """With `raw`, a chunk is only its elements, in the order of their indices. Use it in a `with`."""
 
-    The other files are the caller's to check.
-    """
-
-    def __init__(self, path: Path, files: Mapping[str, File], index: dict[str, Stored] | None = None) -> None:
-        self.path, self.index = path, self._read_index(path, files) if index is None else index
+    def __init__(self, files: Files, index: dict[str, Stored], raw: bool = False) -> None:
+        self.files, self.path, self.index, self._raw = files, files.path, index, raw
         self._moulds: dict[tuple, Mould | None] = {}
-        self._streams: dict[str, Any] = {}
-        weakref.finalize(self, _close, self._streams)
+        self._scalars: dict[Chunk, Tensor] = {}
+        """Equal ones share their bytes, as the step counts of most parameters do."""
 
-    @staticmethod
-    def _read_index(path: Path, files: Mapping[str, File]) -> dict[str, Stored]:
-        verify(path / METADATA, files[METADATA])
-        data = (path / METADATA).read_bytes()
-        try:
-            return _index(_Unpickler(io.BytesIO(data)).load().state, files)
-        except Exception as error:
-            raise CheckpointError(f"{path / METADATA} is not valid: {error}. {RESTORE}") from None
+    def __enter__(self) -> "Reader":
+        return self
 
-    def _at(self, chunk: Chunk) -> Any:
-        if chunk.file not in self._streams:
-            if len(self._streams) == _OPEN_FILES:
-                self._streams.pop(next(iter(self._streams))).close()
-            self._streams[chunk.file] = medium(self.path).open(self.path / chunk.file)
-        self._streams[chunk.file].seek(chunk.position)
-        return self._streams[chunk.file]
+    def __exit__(self, *_: object) -> None:
+        self.files.close()
 
-    def _decode(self, key: str, chunk: Chunk) -> tuple[Any, bytes]:
-        archive = self._at(chunk).read(chunk.length)
-        return values.decode(archive, f"`{key}` in {self.path / chunk.file}"), archive
+    def _name(self, key: str, chunk: Chunk) -> str:
+        return f"`{key}` in {self.path / chunk.file}"
 
     def _invalid(self, key: str, chunk: Chunk) -> CheckpointError:
-        return CheckpointError(f"`{key}` in {self.path / chunk.file} is not valid. {RESTORE}")
+        return CheckpointError(f"{self._name(key, chunk)} is not valid. {RESTORE}")
 
     def _tensor(self, key: str, chunk: Chunk, place: Tensor | None) -> Tensor:
         """If it lay in memory as `place` does, it is read straight into that."""
-        dtype = self.index[key].dtype
+        dtype, stream = self.index[key].dtype, self.files.at(chunk)
         kind = (dtype, chunk.sizes, chunk.length)
-        if (mould := self._moulds.get(kind)) and (stream := self._at(chunk)).read(
-            len(mould.head)
-        ) == mould.head:
+        if self._raw and kind not in self._moulds:
+            self._moulds[kind] = Mould(b"", [], torch.empty(chunk.sizes, device="meta").stride())
+        mould = self._moulds.get(kind)
+        head = stream.read(len(mould.head)) if mould else b""
+        if mould and head == mould.head:
             if (
                 place is None
                 or (place.dtype, place.stride()) != (dtype, mould.strides)
@@ -186,21 +102,29 @@ class Reader:
             if stream.readinto(memory(place)) != place.nbytes:
                 raise self._invalid(key, chunk)
             return place
-        tensor, archive = self._decode(key, chunk)
+        archive = head + stream.read(chunk.length - len(head))
+        tensor = values.decode(archive, self._name(key, chunk))
         if type(tensor) is not Tensor or (tensor.shape, tensor.dtype) != (chunk.sizes, dtype):
             raise self._invalid(key, chunk)
         self._moulds[kind] = Mould.of(archive, tensor)
         return tensor
 
+    def chunks(self, key: str, regions: list[Region] | None = None) -> list[Chunk]:
+        """Those that reach into these parts of a tensor, or all."""
+        chunks = self.index[key].chunks
+        if regions is None:
+            return chunks
+        return [one for one in chunks if any(overlap(own, one[3:]) is not None for own in regions)]
+
     def read_into(self, key: str, targets: Sequence[Box]) -> None:
         """Only the chunks that reach into the targets are read, one at a time."""
         for chunk in self.index[key].chunks:
             first = targets[0] if len(targets) == 1 else None
-            if first and (first.offsets, first.values.shape) == (chunk.offsets, chunk.sizes):
+            if first and chunk.length and (first.offsets, first.values.shape) == chunk[3:]:
                 if (tensor := self._tensor(key, chunk, first.values)) is not first.values:
                     first.values.copy_(tensor)
                 continue
-            overlaps = [(box, _overlap(box, chunk.offsets, chunk.sizes)) for box in targets]
+            overlaps = [(box, overlap(region(box), chunk[3:])) for box in targets]
             if parts := [(box, common) for box, common in overlaps if common is not None]:
                 whole = _part(*parts[0])
                 place = whole if len(parts) == 1 and whole.shape == chunk.sizes else None
@@ -214,7 +138,12 @@ class Reader:
         if stored is None:
             raise CheckpointError(f"{self.path / METADATA} does not list `{key}`. {RESTORE}")
         if stored.dtype is None:
-            return self._decode(key, stored.chunks[0])[0]
+            chunk = stored.chunks[0]
+            return values.decode(self.files.at(chunk).read(chunk.length), self._name(key, chunk))
+        if not stored.shape:
+            if (chunk := stored.chunks[0]) not in self._scalars:
+                self._scalars[chunk] = self._tensor(key, chunk, None)
+            return self._scalars[chunk].clone()
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self.read_into(key, [whole_box(tensor)])
         return tensor

@@ -1,7 +1,7 @@
 """`save`: every rank writes its part into an unfinished folder, and the first then publishes that."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -11,10 +11,15 @@ from torch import nn
 from distopt.checkpoint import folder
 from distopt.checkpoint.background import Background, PendingSave, background_of, wait_for_saves_into
 from distopt.checkpoint.contents import Contents
-from distopt.checkpoint.folder import Manifest
-from distopt.checkpoint.job import Ranks, require_wrapped
-from distopt.checkpoint.places import Location, as_path, exists, medium
-from distopt.checkpoint.reader import Reader
+from distopt.checkpoint.files import open_files
+from distopt.checkpoint.fit import signature
+from distopt.checkpoint.index import Stored
+from distopt.checkpoint.manifest import Manifest
+from distopt.checkpoint.names import require_wrapped
+from distopt.checkpoint.places import Location, Unreachable, as_path
+from distopt.checkpoint.progress import Meter
+from distopt.checkpoint.ranks import Ranks, Task
+from distopt.checkpoint.reader import Reader, open_checkpoint
 from distopt.checkpoint.view import View
 from distopt.checkpoint.writer import Parts, Report, write_metadata, write_parts
 from distopt.errors import CheckpointError
@@ -31,6 +36,7 @@ def save(
     extra: Any = None,
     rank_extra: Any = None,
     keep: int | None = None,
+    frozen: bool = True,
     blocking: Literal[True] = True,
 ) -> Path: ...
 @overload
@@ -42,6 +48,7 @@ def save(
     extra: Any = None,
     rank_extra: Any = None,
     keep: int | None = None,
+    frozen: bool = True,
     blocking: Literal[False],
 ) -> PendingSave: ...
 @torch.inference_mode(False)
@@ -53,6 +60,7 @@ def save(
     extra: Any = None,
     rank_extra: Any = None,
     keep: int | None = None,
+    frozen: bool = True,
     blocking: bool = True,
 ) -> Path | PendingSave:
     """Collective, between updates. Add a checkpoint of the model and the optimizer under `root`.
@@ -62,6 +70,8 @@ def save(
         extra: What all ranks have alike, such as a scheduler's state. The first rank's is saved.
         rank_extra: What is this rank's own, such as its random state and its place in the data.
         keep: How many checkpoints to leave, this one included. The default is all.
+        frozen: With False, leave out the frozen parameters that training has not changed. A load then needs a
+            model that has them.
         blocking: With False, return once this rank has copied its part, and write in the background.
 
     Returns:
@@ -71,22 +81,7 @@ def save(
         CheckpointError: On every rank, if any rank cannot save. Earlier checkpoints stay as they are.
     """
     engine = require_wrapped(optimizer)
-    with engine.collective(Op.SAVE):
-        return _save(root, model, engine, background_of(optimizer), extra, rank_extra, keep, blocking)
-
-
-def _save(
-    root: Any,
-    model: nn.Module,
-    engine: Engine,
-    background: Background,
-    extra: Any,
-    rank_extra: Any,
-    keep: int | None,
-    blocking: bool,
-) -> Any:
-    context = engine.context
-    ranks = Ranks(context.control, context.all_or_nothing, "save")
+    background, context = background_of(optimizer), engine.context
 
     def check() -> Contents:
         background.finish()
@@ -96,31 +91,47 @@ def _save(
         _require_no_gradients(engine)
         return Contents(model, engine, extra, rank_extra)
 
-    with torch.no_grad():
-        contents, told = ranks.run(
-            check, lambda own: (own.prints, own.ignored, bool(blocking), background.connected)
-        )
-        prints, ignored, blockings, connected = zip(*told, strict=True)
-        if len(set(blockings)) > 1:
-            raise CheckpointError("The ranks differ in `blocking`. Pass the same value on every rank.")
+    with engine.collective(Op.SAVE), Ranks(context.control, context.all_or_nothing, "save") as ranks:
+        with torch.no_grad():
+            options = {"blocking": bool(blocking), "frozen": bool(frozen)}
+            contents, told = ranks.run(check, lambda own: (options, background.connected, own.base))
+            for name, value in options.items():
+                if any(theirs[name] != value for theirs, _, _ in told):
+                    raise CheckpointError(f"The ranks differ in `{name}`. Pass the same value on every rank.")
+            parts = _gather(contents, set.intersection(*(set(base) for *_, base in told)), options, ranks)
         given = as_path(root, "root")
         base = given.absolute()  # A background save must not follow a change of directory.
+        _, ((name, marker), *_) = ranks.on_disk(lambda: None if ranks.rank else folder.begin(base), _itself)
+        target = _Target(base / name / marker, engine.update_count, keep, contents.aliases(), background)
+        if blocking:
+            _write(target, parts, ranks)
+            return given / name
+        if not all(connected for _, connected, _ in told):
+            with context.all_or_nothing():
+                background.connect(context.control.group)
+        return background.start(base / name, partial(_write, target, parts))
 
-        def prepare() -> tuple[Parts, tuple[str, str] | None]:
-            parts = contents.gather(prints, ignored)
-            if not blocking:
-                parts.snapshot()
-            return parts, None if context.rank else folder.begin(base)
 
-        (parts, _), ((unfinished, name), *_) = ranks.run(prepare, lambda result: result[1])
-    target = _Target(base / unfinished, base / name, engine.update_count, keep)
-    if blocking:
-        _write(target, parts, ranks)
-        return given / name
-    if not all(connected):
-        with context.all_or_nothing():
-            background.connect(context.control.group)
-    return background.start(target.path, partial(_write, target, parts))
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _gather(contents: Contents, base: set[str], options: dict[str, bool], ranks: Ranks) -> Parts:
+    left_out = {}
+    if not options["frozen"]:
+        own, everyone = ranks.run(lambda: contents.digests_of(base), _itself)
+        left_out = {name: one for name, one in own.items() if all(x.get(name) == one for x in everyone)}
+    _, told = ranks.run(lambda: contents.look(base, left_out), lambda _: (contents.prints, contents.ignored))
+
+    def gather() -> Parts:
+        parts, device = contents.gather(*zip(*told, strict=True)), contents.engine.context.device
+        if not options["blocking"]:
+            parts.snapshot()
+        elif device.type != "cpu":  # Another thread is going to read the tensors, on another stream.
+            torch.accelerator.current_stream(device).synchronize()
+        return parts
+
+    return ranks.run(gather)[0]
 
 
 def _require_no_gradients(engine: Engine) -> None:
@@ -136,46 +147,74 @@ def _require_no_gradients(engine: Engine) -> None:
 
 @dataclass(frozen=True)
 class _Target:
-    unfinished: Path
-    path: Path
+    marker: Path
     update_count: int
     keep: int | None
+    aliases: dict[str, str]
+    background: Background
 
 
-def _superseded(trained: set[Any], path: Path, manifest: Manifest) -> bool:
-    """Whether the new checkpoint has all the parameters of this one. Another optimizer's must stay."""
-    try:
-        view = View(Reader(path, manifest.files), manifest.world_size, None, apart=False)
-    except Exception:  # An altered file can raise anything, and must not fail a save that is published.
-        return False
-    return view.trained() <= trained
+def _prune(target: _Target, manifest: Manifest, index: dict[str, Stored], meter: Meter) -> None:
+    """`keep` counts and removes what this run could load, and what it has saved itself."""
+    path = target.marker.parent
+
+    @cache
+    def newest() -> View:
+        with Reader(open_files(path, manifest.files, meter), index) as reader:
+            return View(reader, manifest.world_size, None, apart=False)
+
+    def is_ours(other: Path, theirs: Manifest) -> bool:
+        if theirs.checksum == manifest.checksum:
+            return True
+        new = newest()
+        if theirs.checksum in target.background.own and not new.left_out:
+            return True
+        try:
+            with open_checkpoint(other, theirs, meter) as reader:
+                old = View(reader, theirs.world_size, None, apart=False)
+            if theirs.checksum in target.background.own:
+                return new.left_out.keys() <= old.left_out.keys()  # Or it may be the only one with the base.
+            anywhere = not old.info["unshared"] or theirs.world_size == manifest.world_size
+            return anywhere and signature(old) == signature(new)
+        except Unreachable:
+            raise
+        except Exception:  # An altered file can raise anything, and must not fail a save that is published.
+            return False
+
+    assert target.keep is not None
+    folder.prune(path.parent, target.keep, is_ours)
 
 
 def _write(target: _Target, parts: Parts, ranks: Ranks) -> None:
+    path, meter = target.marker.parent, ranks.meter
+    meter.total = parts.nbytes
+
     def write() -> Report:
-        if not exists(target.unfinished):
+        if not folder.sees(target.marker):
             raise CheckpointError(
-                f"{target.unfinished}, which the first rank has made, is not there. Give every rank the same "
-                "root, on a file system that all of them see, and let no other job save into it."
+                f"{path}, which the first rank has made, is not there. Give every rank the same root, on a "
+                "file system that all of them see, and let no other job save into it."
             )
-        return write_parts(target.unfinished, ranks.rank, parts)
+        return write_parts(path, ranks.rank, parts, meter)
 
     def publish() -> None:
         if reports:
-            files, index = write_metadata(target.unfinished, reports)
-            view = View(Reader(target.unfinished, files, index), ranks.size, None, apart=False)
-            version = max(view.version(), *(report.version for report in reports))
-            manifest = Manifest(ranks.size, target.update_count, files, version)
-            folder.publish(target.unfinished, target.path, manifest)
+            files, index = write_metadata(path, reports, target.aliases, meter)
+            manifest = Manifest.of(ranks.size, target.update_count, files)
+            folder.publish(target.marker, manifest)
+            target.background.own.add(manifest.checksum)
+            meter.add()
             if target.keep is not None:
-                folder.prune(target.path.parent, target.keep, partial(_superseded, view.trained()))
+                _prune(target, manifest, index, meter)
 
     try:
-        report, _ = ranks.run(write)
-        with ranks.guard():
-            reports = ranks.control.collect(report, 0, "what the other ranks have written")
-        ranks.run(publish)
+        with ranks:
+            report, _ = ranks.on_disk(folder.unless_taken(target.marker, write))
+            with ranks.guard():
+                reports = ranks.control.collect(report, 0, "what the other ranks have written")
+            ranks.on_disk(folder.unless_taken(target.marker, publish))
     except Exception:
+        parts.drop()
         if not ranks.rank:
-            medium(target.path).abandon(target.unfinished)
+            Task(partial(folder.discard, path, keep_number=True)).ended.wait(ranks.timeout_s / 2)
         raise

@@ -40,14 +40,7 @@ def namespace(entries: dict[str, Any]) -> argparse.Namespace:
     return argparse.Namespace(**entries)
 
 
-_SINCE_FORMAT_2 = numpy_time, no_bytes, path, namespace
-torch.serialization.add_safe_globals([numpy_array, *_SINCE_FORMAT_2])
-
-
-def version(data: bytes) -> int:
-    """The first format that has every function which this encoded value names."""
-    as_pickled = (f"{__name__}\n{function.__name__}\n".encode() for function in _SINCE_FORMAT_2)
-    return 2 if __name__.encode() in data and any(name in data for name in as_pickled) else 1
+torch.serialization.add_safe_globals([numpy_array, numpy_time, no_bytes, path, namespace])
 
 
 class _Call:

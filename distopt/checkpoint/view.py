@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.checkpoint.reader import Reader, Stored, copy_overlap, whole_box
+from distopt.checkpoint.index import Chunk, Stored
+from distopt.checkpoint.reader import Reader, Region, copy_overlap, whole_box
 from distopt.kernels.compact import GROUP, decode, groups
 from distopt.meta import STAGE_STATE
 from distopt.runtime import Box
@@ -16,16 +17,6 @@ INFO, EXTRA, RANK_EXTRA = "info", "extra", "rank_extra"
 MODEL, STATE, PACKED = "model.", "optimizer.state.", "optimizer.packed."
 SCALES = "_scales"
 """After the key of 8-bit codes, it makes that of their scales."""
-_FIELDS_OF_FORMAT_1 = {
-    "step",
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "sum",
-    "momentum_buffer",
-    "master_weight",
-}
-"""Fixed for good, and so not derived from the rules: a field that they gain is one that format 1 lacks."""
 
 
 def of_rank(rank: int, key: str) -> str:
@@ -48,6 +39,11 @@ class View:
         self.experts: dict[str, int] = self.info.get("experts", {})
         """For each name, how many ranks have different tensors under it."""
         self.batches: list[int] = self.info.get("batches", [])
+        self.left_out: dict[str, str] = self.info.get("left_out", {})
+        """The digest of each frozen weight that the checkpoint does not hold."""
+        optimized = {name for group in self.info["groups"] for name in group["params"]}
+        self.base = set(self.info["base"]) if "base" in self.info else set(self.info["model"]) - optimized
+        """The parameters that training has not changed."""
         self._reading = self.rank if reading is None else reading
         self._merged = set() if apart and rank is not None else set(self.info["drifted"])
         if self._merged and self.rank:
@@ -90,23 +86,10 @@ class View:
             sources[field] = Codes(sources[field], sources.pop(field + SCALES), self.info["coded"][name])
         return sources
 
-    def version(self) -> int:
-        """The first format that has all of this checkpoint's keys and kinds of optimizer."""
-        if self.experts or self.batches:
-            return 3
-        keys = (key.split(".", 2)[2] if key.startswith("ranks.") else key for key in self.reader.index)
-        fields = {key.rpartition(".")[2] for key in keys if key.startswith(STATE)}
-        return 2 if fields - _FIELDS_OF_FORMAT_1 or "rowwise_adagrad" in self.info["kinds"] else 1
-
-    def trained(self) -> set[tuple[str, tuple[int, ...] | None]]:
-        """The names and shapes of the optimizer's parameters."""
-        names = (name for group in self.info["groups"] for name in group["params"])
-        return {(name, getattr(self.reader.index.get(MODEL + name), "shape", None)) for name in names}
-
-    def packed(self, name: str) -> dict[Any, Any]:
+    def packed(self, name: str) -> "Source | None":
         """What an unknown optimizer keeps of a parameter."""
         key = self._own(PACKED + name, *self._ranks_for(name))
-        return self.reader.read(key) if key in self.reader.index else {}
+        return Source(self.reader, [key]) if key in self.reader.index else None
 
 
 class Source:
@@ -115,6 +98,12 @@ class Source:
     def __init__(self, reader: Reader, keys: Sequence[str]) -> None:
         self.reader, self.keys = reader, keys
         self.stored: Stored = reader.index[keys[0]]
+
+    def chunks(self, regions: list[Region] | None = None) -> list[Chunk]:
+        """Those that it takes to read these parts, or all."""
+        if len(self.keys) == 1:
+            return self.reader.chunks(self.keys[0], regions)
+        return [chunk for key in self.keys for chunk in self.reader.chunks(key)]
 
     def read(self) -> Any:
         first = self.reader.read(self.keys[0])
@@ -146,9 +135,21 @@ class Codes(Source):
         self.order = (tuple(layout["shape"]), tuple(layout["strides"]))
         """Of the parameter's reals."""
 
-    def read_range(self, start: int, stop: int) -> Tensor:
+    def _groups(self, start: int, stop: int) -> tuple[int, int, int]:
+        """The first and the last of those that have this range, and how many codes they have."""
         first, last = start // GROUP, groups(stop)
-        length = min(last * GROUP, self.stored.shape[0]) - first * GROUP
+        return first, last, min(last * GROUP, self.stored.shape[0]) - first * GROUP
+
+    def range_chunks(self, start: int, stop: int) -> list[Chunk]:
+        first, last, length = self._groups(start, stop)
+        codes = super().chunks([((first * GROUP,), (length,))])
+        return [*codes, *self._scales.chunks([((first,), (last - first,))])]
+
+    def chunks(self, regions: list[Region] | None = None) -> list[Chunk]:
+        return self.range_chunks(0, self.stored.shape[0])
+
+    def read_range(self, start: int, stop: int) -> Tensor:
+        first, last, length = self._groups(start, stop)
         codes = torch.empty(length, dtype=self.stored.dtype, device="cpu")
         scales = torch.empty(last - first, dtype=torch.float32, device="cpu")
         super().read_into([Box((first * GROUP,), codes)])

@@ -33,18 +33,19 @@ from distopt.runtime.backward.ddp_hook import CommHook, has_foreign_hook
 from distopt.runtime.buckets.optimizer_attributes import REPLACED, attributes, own_methods
 from distopt.runtime.buckets.optimizer_clone import step_takes
 from distopt.runtime.core.agreement import together
-from distopt.runtime.core.boxes import Box, boxes
+from distopt.runtime.core.boxes import Box, boxes, tiles
 from distopt.runtime.core.context import Disagreement, RankContext
 from distopt.runtime.core.header import Op
 from distopt.runtime.core.profiling import Phase, recording
 from distopt.runtime.core.progress import StepResult
 from distopt.runtime.core.sharing import Sharing
-from distopt.runtime.core.tensors import digest, fingerprint
+from distopt.runtime.core.tensors import digest, fingerprint, plain_parts, with_own_storage
 from distopt.runtime.engine import Engine
 from distopt.runtime.setup import cluster, layout
 from distopt.runtime.setup.inventory import Inventory, named_parameters, unwrap
 from distopt.runtime.setup.planner import Planner, make_planner
 from distopt.runtime.setup.same_work import Source, agree_on_strategy, require_same_work
+from distopt.runtime.setup.wrapped import WRAPPED
 from distopt.runtime.shard import SHARD, Frame, Shard
 from distopt.runtime.state.param_state import SAME_BUILD, ParamState
 from distopt.runtime.state.save import PROGRESS, loose_state, whole_entry
@@ -52,7 +53,7 @@ from distopt.runtime.state.save import PROGRESS, loose_state, whole_entry
 # fmt: off
 __all__ = [  # noqa: RUF022
     # A running optimizer: `Engine`, with its `context`, `inventory`, `state` and `progress`.
-    "Engine", "Op", "ParamState", "StepResult", "Disagreement",
+    "Engine", "Op", "ParamState", "StepResult", "Disagreement", "WRAPPED",
     # Making one, or only its plan.
     "CommHook", "Inventory", "Planner", "RankContext", "Source", "REPLACED", "agree_on_strategy",
     "cluster", "has_foreign_hook", "make_planner", "require_same_work", "together",
@@ -61,6 +62,6 @@ __all__ = [  # noqa: RUF022
     "Box", "Frame", "Shard", "PROGRESS", "SAME_BUILD", "SHARD", "boxes", "loose_state", "whole_entry",
     # Tools without state.
     "Phase", "attributes", "digest", "fingerprint", "named_parameters", "own_methods", "recording",
-    "step_takes", "unwrap",
+    "plain_parts", "step_takes", "tiles", "unwrap", "with_own_storage",
 ]
 # fmt: on

@@ -27,13 +27,14 @@ from distopt.runtime.core.header import CALLS, Call, Op, Verdict
 from distopt.runtime.core.progress import Progress, StepResult
 from distopt.runtime.grads import agreement
 from distopt.runtime.grads.wholes import Wholes
-from distopt.runtime.grads.window import AccumulationWindow
+from distopt.runtime.grads.window import AccumulationWindow, WindowState
 from distopt.runtime.setup.add_param_group import plan_with_group
 from distopt.runtime.setup.aliases import aliases_kept, shared_memory_kept, shared_memory_kept_on_error
 from distopt.runtime.setup.build import build_program
 from distopt.runtime.setup.inventory import Inventory
 from distopt.runtime.setup.planner import Planner
 from distopt.runtime.setup.wrapped import WRAPPED
+from distopt.runtime.state.frozen import Frozen
 from distopt.runtime.state.optimizer_state import OptimizerState
 from distopt.runtime.state.own_methods import MethodCall
 from distopt.runtime.state.state_dicts import StateDicts
@@ -41,7 +42,7 @@ from distopt.runtime.step.buffer_sync import BufferSync
 from distopt.runtime.step.notices import Notices
 from distopt.runtime.step.stepper import Stepper
 
-_OF_THE_STATE = (Op.SAVE, Op.LOAD)
+_OF_THE_STATE = (Op.SAVE, Op.LOAD, Op.EXPORT)
 _NOTHING_NEW = (
     "No rank ran backward, so step() made no update, although `.grad` still has values. Call zero_grad() "
     "after each update. To step on gradients of your own, assign them: param.grad = tensor."
@@ -67,7 +68,7 @@ class Engine:
         self.chain, self.model = context.chain, inventory.module
         self._planner, self._comm_hook = planner, comm_hook
         self.progress, self._dicts = Progress(context.chain), StateDicts(context)
-        self.notices = Notices(context.rank)
+        self.notices, self.frozen = Notices(context.rank), Frozen(self.model)
         self._closing, self.all_close = contextlib.ExitStack(), False
         while inventory.replaces:
             inventory.replaces.pop().give_way()
@@ -263,6 +264,7 @@ class Engine:
         """Also returns what the update has not taken into account."""
         stepper, gradients, late = self._stepper, self._window.gradients, None
         self.inventory.layout.reshard()
+        self.frozen.before_update()
         idle = not (flush or gradients.ran or self._window.micro_batches)
         if self._dicts.view.edited_too_late() | self._dicts.flush():
             late = "optimizer.state was edited"
@@ -343,6 +345,16 @@ class Engine:
             finally:
                 self.inventory.layout.reshard()
 
+    def mean_weights(self) -> AbstractContextManager[None]:
+        """Collective. Inside, replicas that have drifted apart hold the mean of their weights."""
+        self.synchronize()
+        shown = self._window.state is WindowState.SUSPENDED
+        return (
+            self.showing("", "distopt.export()")
+            if self.progress.apart and not shown
+            else contextlib.nullcontext()
+        )
+
     # The state.
 
     def live_state(self) -> dict[Any, Any]:
@@ -370,10 +382,11 @@ class Engine:
         self.synchronize()
         self._dicts.load(state_dict)
 
-    def overwritten(self) -> None:
-        """Say that all ranks are loading the state, after a handshake."""
-        self._dicts.view.restart()
-        self._dicts.expire()
+    def overwritten(self, state: bool) -> None:
+        """Say that all ranks are loading the model, and perhaps the state, after a handshake."""
+        if state:
+            self._dicts.view.restart()
+            self._dicts.expire()
         self._buffers.defer()
         self._buffers.watch()
 

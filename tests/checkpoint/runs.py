@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import distopt
 from tests.places import is_simulated, own_device
 from tests.ranks import rank, world
-from tests.runtime.oracle import FORWARD, OPTIMIZERS, OVERLAP, SMALL_BUCKETS, STAGE_2, held
+from tests.runtime.oracle import FORWARD, OPTIMIZERS, OVERLAP, SMALL_BUCKETS, STAGE_2, everyones, held
 
 SHARDED = {"sharded": True}
 
@@ -184,6 +184,12 @@ class Run:
     def whole(self):
         """The model and the whole state."""
         return copy.deepcopy({"model": dict(self.module.state_dict()), **self.optimizer.state_dict()})
+
+    def level(self):
+        """A forward begins with the first rank's buffers. This gives them to all ranks at once."""
+        for buffer in self.module.buffers():
+            buffer.copy_(everyones(buffer.cpu())[0])
+        return self
 
 
 def assert_identical(ours, theirs, where=""):

@@ -1,6 +1,5 @@
 """What cannot be loaded raises on every rank, says why, and changes nothing."""
 
-import hashlib
 import io
 import json
 import os
@@ -16,7 +15,7 @@ from torch import nn
 
 import distopt
 from distopt import CheckpointError
-from distopt.checkpoint import checksums, loading, values
+from distopt.checkpoint import restoring, values
 from tests.checkpoint.runs import SHARDED, Run, assert_identical, on_first_rank
 from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import OPTIMIZERS, Net, Pair, build
@@ -34,12 +33,15 @@ def edit_manifest(path, sign=False, **changes):
     """With `sign`, as someone would who has read the format's description."""
     fields = json.loads((path / "manifest.json").read_text()) | changes
     if sign:
-        del fields["sha256"]
+        del fields["xxh3"]
         for name in fields["files"]:
             data = (path / name).read_bytes()
-            fields["files"][name] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+            fields["files"][name] = {
+                "bytes": len(data),
+                "sections": [[len(data), xxhash.xxh3_64_hexdigest(data)]],
+            }
         text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
-        fields["sha256"] = hashlib.sha256(text.encode()).hexdigest()
+        fields["xxh3"] = xxhash.xxh3_64_hexdigest(text.encode())
     (path / "manifest.json").write_text(json.dumps(fields))
 
 
@@ -57,7 +59,7 @@ def lead_outside(metadata):
 DAMAGE = [
     (lambda path: os.truncate(path / SHARD, 100), f"{SHARD} has 100 bytes"),
     (lambda path: (path / SHARD).unlink(), f"{SHARD} is missing"),
-    (lambda path: flip(path / SHARD), f"On rank 1: .*{SHARD} was altered"),
+    (lambda path: flip(path / SHARD), f"{SHARD} was altered"),
     (lambda path: shutil.copy(path.parent / "checkpoint-000001" / SHARD, path), f"{SHARD} (was altered|has)"),
     (lambda path: flip(path / ".metadata"), r"\.metadata was altered"),
     (lambda path: (path / ".metadata").unlink(), r"\.metadata is missing"),
@@ -100,16 +102,16 @@ def test_a_damaged_checkpoint_raises_on_every_rank_and_changes_nothing(tmp_path)
     first.train(1).optimizer.check_replicas()
 
 
-@pytest.mark.parametrize(("method", "name"), [("stat", "__0_0.distcp"), ("read_bytes", "manifest.json")])
+@pytest.mark.parametrize(("method", "name"), [("stat", "__0_0.distcp"), ("open", "manifest.json")])
 def test_latest_does_not_take_a_failing_disk_for_a_damaged_checkpoint(method, name, tmp_path, monkeypatch):
     pair, real = Pair(), getattr(Path, method)
     for _ in range(2):
         newest = distopt.save(tmp_path, pair.model, pair.optimizer)
 
-    def failing(path, **options):
+    def failing(path, *args, **options):
         if path == newest / name:
             raise OSError("Input/output error")
-        return real(path, **options)
+        return real(path, *args, **options)
 
     monkeypatch.setattr(Path, method, failing)
     with pytest.raises(CheckpointError, match=rf"{name} cannot be read.*Input/output error.*try again"):
@@ -119,7 +121,7 @@ def test_latest_does_not_take_a_failing_disk_for_a_damaged_checkpoint(method, na
 def test_no_flipped_bit_goes_unnoticed(tmp_path):
     pair, chance = Pair(), random.Random(0)
     path = distopt.save(tmp_path, pair.model, pair.optimizer)
-    for file in sorted(set(path.iterdir()) - {path / "xxh3.json"}):
+    for file in sorted(path.iterdir()):
         for position in (chance.randrange(10**6) for _ in range(40)):
             flip(file, position)
             with pytest.raises(CheckpointError, match=path.name):
@@ -128,40 +130,25 @@ def test_no_flipped_bit_goes_unnoticed(tmp_path):
     distopt.load(path, pair.model, pair.optimizer)
 
 
-def test_a_load_needs_no_sha256_of_a_file_while_the_fast_checksums_are_intact(tmp_path, monkeypatch):
+def test_the_manifest_has_the_checksum_of_every_section(tmp_path):
     pair = Pair()
     path = distopt.save(tmp_path, pair.model, pair.optimizer)
-    files = json.loads((path / "manifest.json").read_text())["files"]
-    assert json.loads((path / "xxh3.json").read_text()) == {
-        file["sha256"]: xxhash.xxh3_128_hexdigest((path / name).read_bytes()) for name, file in files.items()
-    }
-    monkeypatch.setattr(checksums, "hashlib", None)
-    assert distopt.load(path, pair.model, pair.optimizer).extra is None
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        Path.unlink,
-        lambda file: os.truncate(file, 50),
-        lambda file: file.write_text("[1]"),
-        lambda file: file.write_text(json.dumps(dict.fromkeys(json.loads(file.read_text()), "0" * 32))),
-    ],
-)
-def test_without_the_fast_checksums_a_checkpoint_loads_and_is_still_verified(damage, tmp_path):
-    pair = Pair()
-    path = distopt.save(tmp_path, pair.model, pair.optimizer, extra={"epoch": 3})
-    damage(path / "xxh3.json")
-    assert distopt.load(distopt.latest(tmp_path), pair.model, pair.optimizer).extra == {"epoch": 3}
-    flip(path / "__0_0.distcp")
-    with pytest.raises(CheckpointError, match=r"__0_0\.distcp was altered"):
-        distopt.load(path, pair.model, pair.optimizer)
+    manifest = json.loads((path / "manifest.json").read_text())
+    assert manifest["version"] == 5 and {"manifest.json", *manifest["files"]} == set(os.listdir(path))
+    for name, file in manifest["files"].items():
+        stream = io.BytesIO((path / name).read_bytes())
+        assert [[n, xxhash.xxh3_64_hexdigest(stream.read(n))] for n, _ in file["sections"]] == file[
+            "sections"
+        ]
+        assert stream.tell() == file["bytes"] and not stream.read()
 
 
 def test_latest_passes_over_what_is_incomplete_but_not_a_newer_format(tmp_path):
     pair = Pair()
     first, second, third = (distopt.save(tmp_path, pair.model, pair.optimizer) for _ in range(3))
-    shutil.copytree(third, tmp_path / f".unfinished-{'0' * 32}")
+    unfinished = shutil.copytree(third, tmp_path / "checkpoint-000004")
+    os.truncate(unfinished / "manifest.json", 50)
+    (unfinished / ".unfinished-0").touch()
     (third / "__0_0.distcp").unlink()
     (second / "manifest.json").unlink()
     with pytest.warns(UserWarning, match="incomplete checkpoint"):
@@ -199,7 +186,7 @@ def test_a_model_or_optimizer_that_does_not_match_is_named_and_left_alone(tmp_pa
         "this optimizer is RMSprop": other(make=torch.optim.RMSprop),
     }
     for message, (model, optimizer) in cases.items():
-        with pytest.raises(CheckpointError, match=message):
+        with pytest.raises(CheckpointError, match=message + ".*pass strict=False"):
             distopt.load(path, model, optimizer)
         assert torch.equal(model.first.weight, build(Net, model.first.weight.dtype, seed=1).first.weight)
         assert not any(entry.get("step") for entry in optimizer.state.values())
@@ -258,7 +245,7 @@ def test_a_read_error_after_the_checks_leaves_an_optimizer_that_says_it_is_unusa
     path = first.save(tmp_path)
     with pytest.MonkeyPatch.context() as patch:
         if rank() == 1:
-            patch.setattr(loading, "_own_range", fail)
+            patch.setattr(restoring, "_own_range", fail)
         with pytest.raises(distopt.DistoptError, match=r"Input/output error|connection"):
             first.load(path)
     with pytest.raises(distopt.DistoptError, match="cannot be used or saved"):

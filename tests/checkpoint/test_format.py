@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 import distopt
 from distopt.cli import main
-from tests.checkpoint import format_1, format_2
-from tests.checkpoint.runs import APART, SETUPS, Run, Zoo, assert_identical
+from tests.checkpoint import format_1, format_2, format_5
+from tests.checkpoint.runs import APART, SETUPS, Run, Zoo, assert_identical, on_first_rank
 from tests.checkpoint.test_damage import flip
 from tests.ranks import on_ranks, rank, run, world
 
@@ -64,6 +64,23 @@ def test_a_checkpoint_of_format_2_loads():
         torch.testing.assert_close(adam["master_weight"], -0.1 * g.sign())
         assert torch.equal(rows["sum"], torch.arange(40.0) ** 2)
         assert "format:     2" in command("inspect", FIXTURE.with_name("format-2"))
+
+
+@on_ranks(1, 3)
+def test_a_checkpoint_of_format_5_loads():
+    model, optimizer = format_5.start()
+    assert distopt.load(FIXTURE.with_name("format-5"), model, optimizer).extra == {"epoch": 1}
+    format_5.step(model, optimizer)
+    assert torch.equal(model["weight"], -2.5 * format_5.slopes())
+    assert "left out:   2 frozen entries" in command("inspect", FIXTURE.with_name("format-5"))
+
+
+@on_ranks(2)
+def test_an_altered_file_of_an_old_format_is_found(tmp_path):
+    copy = tmp_path / "copy"
+    on_first_rank(lambda: flip(shutil.copytree(FIXTURE, copy) / "__1_0.distcp"))
+    with pytest.raises(distopt.CheckpointError, match=r"__1_0\.distcp was altered"):
+        distopt.load(copy, *format_1.start())
 
 
 def test_inspect_describes_a_checkpoint_and_finds_damage(tmp_path):

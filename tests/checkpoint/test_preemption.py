@@ -17,7 +17,7 @@ import torch
 
 import distopt
 from distopt.checkpoint.contents import Contents
-from distopt.checkpoint.folder import read_manifest
+from distopt.checkpoint.manifest import read_manifest
 from distopt.runtime.backward.coordinator import Coordinator
 from distopt.runtime.step.stepper import Stepper
 from tests.launch.commands import ENVIRONMENT, ROOT, python

@@ -89,7 +89,7 @@ def test_every_bit_arrives_in_another_plan_and_memory_format(on, setup, tmp_path
     def save():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(contents, "CHUNK_BYTES", 200)
-            first = Run(**options).train(5)
+            first = Run(**options).train(5).level()
             first.save(tmp_path)
         return first.whole()
 

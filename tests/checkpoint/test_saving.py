@@ -16,7 +16,7 @@ from upath import UPath
 
 import distopt
 from distopt import CheckpointError
-from distopt.checkpoint import places, saving
+from distopt.checkpoint import folder, places, saving
 from distopt.checkpoint.offline import Opened
 from tests.checkpoint.runs import SETUPS, SHARDED, Run, Zoo, assert_identical, barrier
 from tests.ranks import on_ranks, rank, run
@@ -62,7 +62,7 @@ def test_keep_leaves_the_newest_and_whatever_is_not_a_checkpoint(tmp_path):
     assert distopt.latest(root) is None
     barrier()
     first = distopt.save(str(root), pair.model, pair.optimizer)
-    (root / "checkpoint-000000").mkdir(exist_ok=True)
+    (root / "checkpoint-000000/mine").mkdir(parents=True, exist_ok=True)
     (root / "notes").touch()
     pair.train(1)
     distopt.save(root, pair.model, pair.optimizer, keep=2)
@@ -83,11 +83,12 @@ def test_a_full_disk_fails_every_rank_and_keeps_the_previous_checkpoint(file, bl
         full_disk(patch, file, room=6000)
         with pytest.raises(CheckpointError, match=rf"On rank \d: .*No space left on device.*{file}"):
             first.train(1).save(tmp_path, keep=1, blocking=blocking).wait()
-    assert names(tmp_path) == [good.name]
+    assert names(tmp_path) == [good.name, "checkpoint-000002"]
+    assert not any(file.stat().st_size for file in (tmp_path / "checkpoint-000002").iterdir())
     first.load(distopt.latest(tmp_path))
     assert_identical(first.everything(), expected)
     result = first.train(1).save(tmp_path, keep=1, blocking=blocking)
-    assert [(result if blocking else result.wait()).name] == names(tmp_path) == ["checkpoint-000002"]
+    assert [(result if blocking else result.wait()).name] == names(tmp_path) == ["checkpoint-000003"]
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -98,7 +99,7 @@ def test_a_rank_that_is_killed_while_saving_leaves_the_previous_checkpoint(victi
         expected = everyones(first.everything()["model"])[0]
         if rank() == victim:
             # The first rank dies with everything written, and the second before it writes anything.
-            module, name = (saving, "write_parts") if victim else (places, "_sync")
+            module, name = (saving, "write_parts") if victim else (folder, "publish")
             setattr(module, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         with pytest.raises(distopt.CommunicationError, match="to save a checkpoint"):
             first.train(1).save(tmp_path, keep=1)
@@ -109,7 +110,7 @@ def test_a_rank_that_is_killed_while_saving_leaves_the_previous_checkpoint(victi
         second.load(distopt.latest(tmp_path))
         assert_identical(second.everything()["model"], expected)
         second.save(tmp_path)
-        assert names(tmp_path) == ["checkpoint-000001", "checkpoint-000002"]
+        assert names(tmp_path) == ["checkpoint-000001", "checkpoint-000003"]
 
     expected = run(2, die, may_die=[victim])[1 - victim]
     run(1, resume)
@@ -118,15 +119,17 @@ def test_a_rank_that_is_killed_while_saving_leaves_the_previous_checkpoint(victi
 def test_everything_is_on_the_disk_before_it_is_published_and_old_ones_go_after(tmp_path, monkeypatch):
     pair, events = Pair(), []
     distopt.save(tmp_path, pair.model, pair.optimizer)
-    fsync, rename = os.fsync, Path.rename
+    fsync, unlink = os.fsync, Path.unlink
     monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd)[1::5]), fsync(fd)))
-    monkeypatch.setattr(Path, "rename", lambda a, b: (events.append((a.name, b.name)), rename(a, b))[1])
+    monkeypatch.setattr(Path, "unlink", lambda file: (events.append(file), unlink(file)))
     path = distopt.save(tmp_path, pair.model, pair.optimizer, keep=1)
-    published = next(index for index, event in enumerate(events) if event[1] == path.name)
     # By inode and size: a file was synced once all of it had left Python's buffer.
-    assert {file.stat()[1::5] for file in (path, *path.iterdir())} <= set(events[:published])
-    assert events[published + 1][0] == tmp_path.stat().st_ino
-    assert events[published + 2][0] == "checkpoint-000001"
+    published = events.index((path / "manifest.json").stat()[1::5])
+    assert {(path / name).stat()[1::5] for name in (".metadata", "__0_0.distcp")} <= set(events[:published])
+    assert tmp_path.stat().st_ino in [inode for inode, _ in events[:published]]
+    assert events[published - 1][0] == events[published + 1][0] == path.stat().st_ino
+    removed = [event for event in events[published:] if isinstance(event, Path)]
+    assert removed[0].parent == path and removed[1] == tmp_path / "checkpoint-000001/manifest.json"
 
 
 @on_ranks(2)
@@ -137,7 +140,7 @@ def test_a_background_save_is_a_snapshot_and_training_goes_on_meanwhile(setup, t
         patch.setattr(saving, "write_parts", lambda *args: trained.wait(60) and write(*args))
         pending = first.save(tmp_path, blocking=False)
         expected = first.train().everything()
-        assert not pending.done() and distopt.latest(tmp_path) is None
+        assert not pending.done() and folder.newest(tmp_path) is None
         barrier()
         trained.set()
         assert pending.wait() == pending.path == distopt.latest(tmp_path) and pending.done()
@@ -268,7 +271,7 @@ def test_every_chunk_is_an_archive_that_torch_and_zipfile_read(tmp_path):
         for order in [torch.channels_last, torch.contiguous_format] * 3
     )
     path = distopt.save(tmp_path, model, distopt.wrap(model, torch.optim.Adam(model.parameters())))
-    data, index = (path / "__0_0.distcp").read_bytes(), Opened(path).view.reader.index
+    data, index = (path / "__0_0.distcp").read_bytes(), Opened(path).reader.index
     for name, param in model.named_parameters():
         (chunk,) = index[f"model.{name}"].chunks
         archive = io.BytesIO(data[chunk.position : chunk.position + chunk.length])
@@ -291,6 +294,7 @@ def test_bad_arguments_on_one_rank_raise_on_all(tmp_path):
         (0, {"root": tmp_path / "file" / "below"}, "Not a directory"),
         (1, {"root": tmp_path / "other"}, "Give every rank the same root"),
         (1, {"blocking": False}, "differ in `blocking`"),
+        (1, {"frozen": False}, "differ in `frozen`"),
         (1, {"model": Zoo()}, r"first\.weight is not in this model"),
         (1, {"model": pair.model.state_dict()}, "Pass the model"),
         (
@@ -307,7 +311,7 @@ def test_bad_arguments_on_one_rank_raise_on_all(tmp_path):
         distopt.save(tmp_path, pair.model, pair.original)
     with pytest.raises(distopt.DistoptError, match=r"not in the same call.*distopt\.save"):
         pair.optimizer.check_replicas() if rank() else distopt.save(**good)
-    assert names(tmp_path / "root") == []
+    assert distopt.latest(tmp_path / "root") is None
     pair.train(1)
     with pytest.raises(CheckpointError, match="a checkpoint itself"):
         distopt.save(distopt.save(**good), pair.model, pair.optimizer)

@@ -36,8 +36,16 @@ def weights(path):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_benchmark_runs():
     output = python("launch/benchmarks/checkpoint.py", "--scale=0.1", "--rounds=1", "--only=distopt")
-    assert len(re.findall(r"^\| distopt: .* \| \d+ \|$", output, re.MULTILINE)) == 3
+    assert len(re.findall(r"^\| distopt: .* \| \d+ \|$", output, re.MULTILINE)) == 4
     output = python("launch/benchmarks/checkpoint.py", "--tensors=20", "--rounds=1")
     assert "CPU time per parameter" in output and re.search(
         r"^\| ZeRO: load .* 1\.00 \|", output, re.MULTILINE
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("scenario", ["store", "export"])
+def test_the_benchmark_of_weights_runs(scenario):
+    output = python("launch/benchmarks/weights.py", scenario, "--scale=0.1", "--rounds=1", "--nproc=2")
+    assert re.search(r"^\| distopt: .*\n.* 1\.00 \|", output, re.MULTILINE)

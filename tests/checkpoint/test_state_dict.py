@@ -262,7 +262,7 @@ def test_torchs_distributed_checkpoint_loads_on_another_world_size(on, setup, tm
         dcp_save(second, tmp_path / target, cpu_offload=True)
 
     def save():
-        first = Run(**options).train()
+        first = Run(**options).train().level()
         dcp_save(first, tmp_path / "three")
         return first.whole()
 

@@ -88,14 +88,16 @@ def test_a_model_may_leave_its_frozen_part_out_of_its_state_dict(tmp_path):
 
 
 @on_ranks(1)
-def test_a_key_that_the_model_gives_and_does_not_take_is_an_error(tmp_path):
+def test_a_key_that_the_model_gives_and_does_not_take_is_an_error_if_it_has_changed(tmp_path):
     def rename(module, state, *_):
         state["other"] = state.pop("0.weight").clone()
 
     run = start(net())
     run[0].register_state_dict_post_hook(rename)
+    distopt.load(path := distopt.save(tmp_path, *run), *run)
+    train(*run)
     with pytest.raises(distopt.CheckpointError, match="does not take other"):
-        distopt.load(distopt.save(tmp_path, *run), *run)
+        distopt.load(path, *run)
 
 
 @on_ranks(2)

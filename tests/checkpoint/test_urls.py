@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import uuid
+from collections import Counter
 from unittest import mock
 
 import fsspec
@@ -13,10 +14,12 @@ import torch
 
 import distopt
 from distopt import CheckpointError
-from distopt.checkpoint import folder, places, saving
+from distopt.checkpoint import files, folder, hub_format, manifest, saving
 from distopt.checkpoint.offline import Opened
+from tests.checkpoint import format_1
 from tests.checkpoint.runs import Run, assert_identical, barrier
-from tests.checkpoint.test_format import command
+from tests.checkpoint.test_format import FIXTURE, command
+from tests.launch.commands import python
 from tests.ranks import rank, run
 
 pytestmark = pytest.mark.slow
@@ -63,7 +66,7 @@ class Bucket:
         return found
 
     def holds_only(self, number):
-        files = [".metadata", "__0_0.distcp", "__1_0.distcp", "manifest.json", "xxh3.json"]
+        files = [".metadata", "__0_0.distcp", "__1_0.distcp", "manifest.json"]
         return self.objects() == [f"checkpoint-{number:06d}/{name}" for name in files]
 
 
@@ -123,7 +126,7 @@ def test_a_run_resumes_and_is_inspected_and_exported(bucket):
 
 
 @pytest.mark.parametrize("after", [False, True])
-@pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "xxh3.json", "manifest.json"])
+@pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "manifest.json"])
 def test_a_failed_upload_fails_every_rank_and_the_next_save_clears_up(name, after, bucket):
     def body():
         first = Run().train(1)
@@ -180,7 +183,7 @@ def test_an_error_after_the_old_checkpoints_have_gone_leaves_the_new_one(error, 
     bucket.run(1, body)
 
 
-@pytest.mark.parametrize("failing", ["List.*/checkpoint-$", "Head.*01/manifest", "Put.*01/.unfinished"])
+@pytest.mark.parametrize("failing", ["List.*/checkpoint-$", "Get.*01/manifest", "Put.*01/.unfinished"])
 def test_a_failure_to_remove_old_checkpoints_only_warns(failing, bucket):
     def body():
         first, prune = Run(), folder.prune
@@ -224,7 +227,7 @@ def test_whichever_request_fails_latest_raises_and_does_not_go_back(bucket):
             first.save(bucket.root)
         with requests() as seen:
             distopt.latest(bucket.root)
-        assert len(seen) > 3
+        assert len(seen) >= 3
         for request in seen:
             failing = requests(f"^{re.escape(request)}$")
             with failing, pytest.raises(CheckpointError, match=r"request failed.*try again"):
@@ -242,7 +245,7 @@ def test_more_checkpoints_and_more_ranks_take_no_more_requests(bucket):
         with requests() as saving_requests:
             path = first.save(bucket.root)
         with requests() as reading_requests:
-            folder.read_manifest(path)
+            manifest.read_manifest(path)
         return len(saving_requests), len(reading_requests)
 
     counts = [bucket.run(size, count)[0] for size in (1, 1, 2)]
@@ -268,7 +271,7 @@ def test_what_a_killed_job_leaves_is_no_checkpoint_and_goes_with_the_next_save(m
     def die():
         first = Run().train(1)
         first.save(bucket.root)
-        place = (folder, "publish") if moment == "publishing" else (places.ObjectStore, "discard")
+        place = (folder, "publish") if moment == "publishing" else (folder, "_empty")
         if rank() == 0:
             setattr(*place, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         with pytest.raises(distopt.CommunicationError):
@@ -311,3 +314,78 @@ def test_a_file_system_with_folders():
     second = Run(seed=1)
     second.load(distopt.latest(root))
     assert_identical(second.everything(), first.everything())
+
+
+@pytest.mark.parametrize("kept", [0, 1 << 30])
+def test_a_load_fetches_a_section_once_or_if_it_cannot_keep_that_twice(kept, bucket):
+    def save():
+        with mock.patch("distopt.checkpoint.writer.SECTION_BYTES", 8000):
+            first = Run().train(2).level()
+            first.save(bucket.root)
+        return first.whole()
+
+    def load():
+        second, path = Run(seed=1), distopt.latest(bucket.root)
+        sections = {name: len(file.sections) for name, file in manifest.read_manifest(path).files.items()}
+        with mock.patch.object(files, "_KEPT_BYTES", kept), requests() as seen:
+            second.load(path)
+        assert_identical(second.whole(), expected)
+        fetched = Counter(one.rpartition("/")[2] for one in seen if one.startswith("GetObject"))
+        assert min(count for name, count in sections.items() if name != ".metadata") > 3
+        assert all(fetched[name] <= count * (1 if kept else 2) for name, count in sections.items())
+        assert not [one for one in seen if one.startswith("Head")]
+
+    expected = bucket.run(3, save)[0]
+    bucket.run(1, load)
+
+
+def test_an_old_format_loads_from_a_store(bucket):
+    def body():
+        bucket.store().put(str(FIXTURE), bucket.root, recursive=True)
+        model, optimizer = format_1.start()
+        assert distopt.load(bucket.root, model, optimizer).extra == {"epoch": 3}
+        assert torch.equal(model.wide, (-2.5 * format_1.slopes()).bfloat16())
+
+    bucket.run(1, body)
+
+
+def test_weights_leave_for_a_store_and_come_back(bucket):
+    def body():
+        first, second = (Run(seed=seed, complex_=False) for seed in range(2))
+        for run_ in (first, second):
+            run_.module.register_state_dict_post_hook(
+                lambda _, state, *rest: state.__delitem__("_extra_state")
+            )
+        with mock.patch.object(hub_format, "FILE_BYTES", 1500):
+            distopt.export(bucket.root, first.train(1).level().model)
+        assert "model.safetensors.index.json" in bucket.objects() and ".unfinished" not in str(
+            bucket.objects()
+        )
+        distopt.load(bucket.root, second.model)
+        assert_identical(dict(second.module.state_dict()), dict(first.module.state_dict()))
+
+    bucket.run(2, body)
+
+
+LAST_SAVE = """
+import sys, time, torch, distopt
+from distopt.checkpoint import saving
+from upath import UPath
+
+def late(*args, write=saving.write_parts):
+    time.sleep(1)
+    # A new client, which has to look the name up again, as any does after a few seconds.
+    return write(UPath(str(args[0]), default_block_size=2**23), *args[1:])
+
+saving.write_parts = late
+model = torch.nn.Linear(2, 2)
+optimizer = distopt.wrap(model, torch.optim.SGD(model.parameters()))
+distopt.save(sys.argv[1], model, optimizer, blocking=False, keep=1)
+"""
+
+
+def test_a_last_background_save_completes_when_the_script_just_ends(bucket):
+    by_name = {key: value.replace("127.0.0.1", "localhost") for key, value in bucket.environment.items()}
+    with mock.patch.dict(os.environ, by_name):
+        python("-c", LAST_SAVE, bucket.root)
+    assert bucket.run(1, lambda: distopt.latest(bucket.root).name) == ["checkpoint-000001"]

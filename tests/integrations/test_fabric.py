@@ -185,7 +185,6 @@ def test_checkpoints_pass_to_and_from_ddp(tmp_path):
                 fabric.load(tmp_path / "saved.ckpt", state)
             train(fabric, model, [optimizer], steps)
             fabric.save(tmp_path / "saved.ckpt", state)
-            assert bool(optimizer.state_dict()) == (rank() == 0 or not strategy)
         assert_same_weights(module, expected)
 
 

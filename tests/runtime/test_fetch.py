@@ -34,6 +34,11 @@ def drop(pair):
     gc.collect()
 
 
+def drop_in_a_cycle(pair):
+    pair.optimizer.itself = pair.optimizer
+    drop(pair)
+
+
 def reset(pair):
     for entry in pair.optimizer.state.values():
         entry["exp_avg"].zero_()
@@ -42,6 +47,7 @@ def reset(pair):
 
 MEANWHILE = {
     "barrier": lambda pair: dist.barrier(),
+    "collected": drop_in_a_cycle,
     "next step": lambda pair: pair.train(1, 2),
     "close": lambda pair: pair.optimizer.close(),
     "drop": drop,

@@ -198,7 +198,8 @@ def test_a_round_trip_and_torchs_checkpoints_fetch_no_tensor(rule, tmp_path):
         optimizer.state[model.first.weight][KEYS[rule]].mul_(0.5)
     with questions() as asked:
         pair.optimizer.load_state_dict(moved(pair.optimizer.state_dict(), own_device()))
-    assert all(name[1] == OUTLINE for question in asked for name in question.names)
+    # A count that moves from the host to a device is read.
+    assert all(name[1] in (OUTLINE, ("step", 0)) for question in asked for name in question.names)
     with questions() as asked:
         state = get_optimizer_state_dict(pair.model, pair.optimizer)
         dcp.save(state, checkpoint_id=tmp_path)

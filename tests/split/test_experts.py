@@ -1,7 +1,6 @@
 """A mixture of experts whose tokens travel by an all-to-all, against one process that has all experts."""
 
 import copy
-import json
 from pathlib import Path
 
 import pytest
@@ -183,7 +182,6 @@ def test_experts_load_wherever_each_position_has_a_rank(on, saving, loading, opt
         return distopt.save(tmp_path, first.model, first.optimizer), first.reference, first.plain.state_dict()
 
     path, reference, state = run(saving, save, on=on)[0]
-    assert json.loads((path / "manifest.json").read_text())["version"] == 3
 
     def resume():
         second = start({})

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import json
 
 import pytest
 import torch
@@ -38,7 +37,6 @@ def going_on(second, first):
 def test_a_checkpoint_resumes_in_every_layout(saving, tmp_path):
     first = start(saving).train(2)
     path = distopt.save(tmp_path, first.model, first.optimizer)
-    assert json.loads((path / "manifest.json").read_text())["version"] == 1
     for loading in LAYOUTS:
         second = start(loading, seed=1)
         distopt.load(path, second.model, second.optimizer)

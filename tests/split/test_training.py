@@ -396,12 +396,12 @@ def test_a_pass_that_reaches_no_parameter_has_no_weight_and_another_method_is_se
 @pytest.mark.slow
 @on_devices(4)
 @pytest.mark.parametrize(("layout", "first"), [("hybrid", 1), ("tensor", 1), ("fsdp over tensor", 2)])
-def test_copies_of_a_part_that_drift_give_a_warning(layout, first):
+def test_copies_of_a_part_that_drift_raise(layout, first):
     pair = Split(layout)
     name = "first.bias" if first == 2 else "blocks.0.up.bias"
     with torch.no_grad():
         pair.model.get_parameter(name).to_local().add_(rank() == 3)
-    with pytest.warns(UserWarning, match=f"{name} on rank 3 was not that on rank {first}"):
+    with pytest.raises(distopt.DistoptError, match=f"{name} on rank 3 was not that on rank {first}"):
         for step in range(3):
             loss_of(pair.model, step, pair.own).backward()
             pair.optimizer.step()

@@ -123,11 +123,15 @@ def showing(context: RankContext, program: Program, name: str, drifted: bool) ->
 
 
 def _show(context: RankContext, bucket: OptimizedBucket, name: str, drifted: bool) -> None:
-    """Overwrite the weights with a stage's state: its owners', or its mean if the ranks have `drifted`."""
-    store, what = bucket.store, f"the {name} of {bucket.label}"
+    """Overwrite the weights with a stage's state: its owners', or its mean if the ranks have `drifted`.
+
+    Without a `name`, the weights stand for that state themselves.
+    """
+    store, what = bucket.store, f"the {name or 'weights'} of {bucket.label}"
     values = store.current(name)
     if drifted and not bucket.plan.local and not bucket.dormant:
-        values = values.to(context.device, store.stage_dtypes[name], copy=True)
+        dtype = store.stage_dtypes.get(name) or torch.promote_types(values.dtype, torch.float32)
+        values = values.to(context.device, dtype, copy=True)
         _average(context, bucket, values, what)
     store.model_weights.copy_(values)
     bucket.gather_now(what)

@@ -13,6 +13,7 @@ from distopt.kernels.coded import Column
 from distopt.kernels.interface import RowWiseOptions
 from distopt.kernels.rowwise import row_width, update_rows
 from distopt.kernels.touched import taken
+from distopt.meta import STAGE_STATE
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
 from distopt.runtime.buckets.sparse import held_rows
 from distopt.runtime.buckets.store import Store
@@ -54,7 +55,7 @@ class RowStore(Store):
         return self.of_optimizer[name][self._offsets[slot] : self._offsets[slot + 1]]
 
     def geometry(self, name: str, slot: int) -> tuple[ParamAdapter, Extent]:
-        return super().geometry(name, slot) if name in self.stage_dtypes else self._rows[slot]
+        return super().geometry(name, slot) if name in STAGE_STATE else self._rows[slot]
 
 
 class RowWiseOptimizer(KernelBucketOptimizer):

@@ -26,11 +26,19 @@ class Box(NamedTuple):
 
 def boxes(flat: Tensor, start: int, like: Tensor, limit: float = math.inf) -> Iterator[Box]:
     """Views of at most `limit` elements that tile `flat`, which is the memory of `like` from `start` on."""
+    for position, offsets, sizes in tiles(start, start + len(flat), like, limit):
+        yield Box(offsets, with_own_storage(flat[position - start :].as_strided(sizes, like.stride())))
+
+
+def tiles(
+    start: int, stop: int, like: Tensor, limit: float = math.inf
+) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+    """Where each of those begins in memory, and its offsets and sizes."""
     shape, strides = like.shape, like.stride()
     outermost_first = sorted(
         (dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -strides[dim]
     )
-    position, stop = start, start + len(flat)
+    position = start
     while position < stop:
         room = min(stop - position, limit)
         offsets = tuple(position // strides[dim] % size if size > 1 else 0 for dim, size in enumerate(shape))
@@ -40,5 +48,5 @@ def boxes(flat: Tensor, start: int, like: Tensor, limit: float = math.inf) -> It
             if position % strides[dim] == 0 and strides[dim] <= room:
                 sizes[dim] = min(int(room // strides[dim]), shape[dim] - offsets[dim])
                 break
-        yield Box(offsets, with_own_storage(flat[position - start :].as_strided(sizes, strides)))
+        yield position, offsets, tuple(sizes)
         position += math.prod(sizes)

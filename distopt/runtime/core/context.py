@@ -11,6 +11,7 @@ import torch
 from distopt.errors import CommunicationError, DistoptError, StrategyError
 from distopt.meta import Chain
 from distopt.plan import Spread
+from distopt.runtime.core.fetch import Kind, Parts
 from distopt.runtime.core.holders import Holders
 from distopt.runtime.core.noise import Noise
 from distopt.runtime.core.shelf import Shelf
@@ -77,6 +78,7 @@ class RankContext:
         self.waiting = self.worker.waiting
         """A context for whatever may block on another rank or on the worker."""
         self.shelf = Shelf(control.group, device, self.worker)
+        self._offers: dict[Kind, Parts] = {}
         self.busy = Busy(self.shelf.settle)
 
     def _connect(self, data: Group, choice: str) -> tuple[Transport, Transport]:
@@ -183,6 +185,11 @@ class RankContext:
                 f"({type(self.failure).__name__}: {self.failure}). Restart from the last checkpoint."
             ) from self.failure
 
+    def offer(self, kind: Kind, parts: Parts) -> None:
+        """The cycle collector clears the shelf's weak reference before it closes a dropped optimizer."""
+        self._offers[kind] = parts
+        self.shelf.offer(kind, parts)
+
     def on_close(self, callback: Callable[[bool], None]) -> None:
         """It gets the argument of `close`."""
         self._on_close.append(callback)
@@ -201,7 +208,8 @@ class RankContext:
                 self._abort()
             while self._on_close:
                 self._on_close.pop()(together)
-            self.shelf.close()
+            self.shelf.close(self._offers)
+            self._offers = {}
             while self._among:
                 self._among.popitem()[1].close()
             for holders in self._holders.values():

@@ -30,6 +30,7 @@ class Op(IntEnum):
     SHOW = 8
     METHOD = 9
     WEIGH = 10
+    EXPORT = 11
 
     @property
     def needs_gradients(self) -> bool:
@@ -46,6 +47,7 @@ CALLS = {
     Op.ADD_GROUP: "add_param_group()",
     Op.SAVE: "distopt.save()",
     Op.LOAD: "distopt.load()",
+    Op.EXPORT: "distopt.export()",
     Op.SHOW: "ema_weights()",
     Op.METHOD: "a method of the optimizer's own that moves weights",
     Op.WEIGH: "optimizer.backward()",

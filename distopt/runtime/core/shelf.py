@@ -25,6 +25,9 @@ from distopt.transport import Group, Responder, Send
 _KEPT_STATES = 2
 # close() waits this long for the other ranks to close too, so that the memory is free when it returns.
 _CLOSING_S = 1.0
+# torch deals out a few streams of each priority in turn. With one of NCCL's or FSDP's, a new stream could
+# be the very one whose collective awaits the reader.
+_PRIORITY = -2
 
 
 def _saved(values: Any) -> Any:
@@ -136,13 +139,13 @@ class Shelf:
         if self._responder is not None:
             self._responder.abort()
 
-    def close(self) -> None:
+    def close(self, offers: dict[Kind, Parts]) -> None:
         """The parts stay, without the model, until no rank can ask for them."""
         reader, self._reader = weakref.ref(self.reader), None
         self.cache.clear()
         if self._problem is None and (self._responder is not None or reader() is not None):
             self.settle(anew=True)
-            last = {kind: copied(live() or {}, lambda values: values) for kind, live in self._live.items()}
+            last = {kind: copied(parts, lambda values: values) for kind, parts in offers.items()}
             if reader() is not None and Kind.STATE in last:  # It may be held for long.
                 last[Kind.STATE] = copied(last[Kind.STATE], on_host)
             self._live = {kind: last.get(kind).copy for kind in last}  # type: ignore[union-attr]
@@ -187,7 +190,10 @@ class Shelf:
                 self._waited_for = question.version, time.monotonic() + patience
             left = self._waited_for[1] - time.monotonic()
             self._changed.wait_for(lambda: question.version in self._kept or self._closed, left)
-        live = self._live[kind]() if kind in self._live else None
+        live = None
+        if kind in self._live:  # If the parts are gone, the optimizer is about to be closed.
+            self._changed.wait_for(lambda: self._closed or self._live[kind]() is not None, _CLOSING_S * 10)
+            live = self._live[kind]() if kind in self._live else None
         now = {Kind.GRADIENT: self._settled, Kind.STATE: self._rewrites}.get(kind, number)
         if question.version in self._kept:
             parts, mark = self._kept[question.version]
@@ -208,7 +214,7 @@ class Shelf:
             if self.device.type != "cpu":  # The model's stream may be in a collective that awaits the reader.
                 if reader != self._group.rank:
                     torch.accelerator.set_device_index(self.device)
-                self._stream = self._stream or torch.Stream(self.device)
+                self._stream = self._stream or torch.Stream(self.device, priority=_PRIORITY)
                 stack.enter_context(self._stream)
             send(*answer_to(question, parts, reader))
 

@@ -48,7 +48,7 @@ class Wholes:
     def __init__(self, window: AccumulationWindow) -> None:
         self._window, self._context, self._program = window, window.context, window.program
         self._parts = parts.LiveParts(self._program.optimized, _part)
-        self._context.shelf.offer(Kind.GRADIENT, self._parts)
+        self._context.offer(Kind.GRADIENT, self._parts)
         self._read: dict[int, Bits] = {}
         """The buckets of which whole gradients were read, by window."""
         self._gathered: dict[int, Tensor] = {}

@@ -40,7 +40,7 @@ class OptimizerState:
         self._window, self._inventory = window, inventory
         self._context, self._program, self._progress = window.context, window.program, window.progress
         self._parts = LiveParts(list(filter(is_scattered, self._program.optimized)), offered)
-        self._context.shelf.offer(Kind.STATE, self._parts)
+        self._context.offer(Kind.STATE, self._parts)
 
     def params(self) -> Iterator[ParamState]:
         return states_of(self._program.optimized)
@@ -259,11 +259,11 @@ class OptimizerState:
         return merged
 
     def require_same_momentum(
-        self, saved: Sequence[Mapping[str, Any]], merged: Sequence[Entry], values: Mapping[str, Any]
+        self, saved: Sequence[Mapping[str, Any] | None], merged: Sequence[Entry], values: Mapping[str, Any]
     ) -> None:
         """LARS may keep the learning rate inside the buffer, and SGD does not. Their buffers look alike."""
         for index, (old, group, rule) in enumerate(zip(saved, merged, self._inventory.rules, strict=True)):
-            if rule is None or not values["update_count"] or MOMENTUM not in rule.state(group):
+            if old is None or rule is None or not values["update_count"] or MOMENTUM not in rule.state(group):
                 continue
             trust = rule.trust(group)
             ours = bool(self._progress.state_dict().get("lr_in_momentum") or (trust and trust.lr_in_momentum))

@@ -47,6 +47,10 @@ class ParamState:
         """Of one of the stages' tensors, or else of the optimizer's."""
         return self._store.dtype_of(name or "")
 
+    def keeps(self, name: str) -> bool:
+        """Whether this run has that tensor of a stage."""
+        return name in self._store.stage_dtypes
+
     def of(self, name: str) -> "ParamState":
         """The same as one tensor of its state sees it. A sum for each row has other ranges and shape."""
         adapter, extent = self._store.geometry(name, self._slot)

@@ -80,7 +80,7 @@ class BufferSync:
             context.on_close(self._close)
             self._transport.prime(context.device)
             context.shelf.serve()
-            context.shelf.offer(Kind.BUFFERS, self._live)
+            context.offer(Kind.BUFFERS, self._live)
 
     def section(self, call: Call) -> Section:
         window, buffers = self.window, self._buffers

@@ -42,7 +42,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getStream(c10::Device) const override { return stream(current_stream); }
   c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
-  c10::Stream getNewStream(c10::Device, int) const override { return stream(new_stream()); }
+  c10::Stream getNewStream(c10::Device, int priority) const override { return stream(new_stream(priority)); }
   c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(new_stream()); }
   c10::Stream exchangeStream(c10::Stream next) const override {
     return stream(std::exchange(current_stream, next.id()));

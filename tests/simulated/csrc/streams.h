@@ -46,10 +46,11 @@ struct Graph {
 };
 inline Graph* capturing = nullptr;
 
-inline int new_stream() {
+// As in torch, streams are dealt out in turn, so two may be the same. The priority -2 has a pool of its own.
+inline int new_stream(int priority = 0) {
   static int made = 0;
   std::lock_guard lock(state_mutex);
-  return 1 + made++ % (kStreams - 1);
+  return priority == -2 ? kStreams - 1 : 1 + made++ % (kStreams - 2);
 }
 
 inline Clock record_event(int stream) {
