@@ -21,7 +21,8 @@ from distopt.checkpoint.reader import Reader, Region
 from distopt.errors import CheckpointError
 from distopt.runtime import tiles
 
-FILE_BYTES = 1 << 30
+FILE_BYTES = 256 << 20
+"""A rank reuses one file's memory, and fresh memory is slow. A large model's files are up to 4 times this."""
 SINGLE = "model.safetensors"
 _INDEX = ".index.json"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}(\.\d+)?\.safetensors")
@@ -58,10 +59,11 @@ class Output:
         self.folder, self.total = folder, sum(sizes.values())
         notes = {key: value for key, value in notes.items() if value}
         self._metadata = {"format": "pt"} | ({_NOTES: json.dumps(notes)} if notes else {})
-        even = self.total / max(1, math.ceil(self.total / FILE_BYTES))
+        limit = min(max(FILE_BYTES, self.total // 64), 4 * FILE_BYTES)
+        even = self.total / max(1, math.ceil(self.total / limit))
         batches, used = [list[str]()], 0
         for key, size in sizes.items():
-            if used and size and (used >= even or used + size > FILE_BYTES):
+            if used and size and (used >= even or used + size > limit):
                 batches.append([])
                 used = 0
             batches[-1].append(key)

@@ -33,7 +33,7 @@ def _rows(docs: Path) -> Iterator[list[str]]:
             peers = [row for row in rows if not row["Transport"] and row[RATIO] == "1.00"]
             peer = min(peers, key=lambda row: float(row[column]))
             yield [label, f"{ours[column]} {unit}", f"{peer[column]} {unit}", ours[RATIO], peer["Contender"]]
-    times = {row["What"]: row for row in pages.read(docs / "checkpoints.md", "checkpoint.py --scale 1")}
+    times = {row["What"]: row for row in pages.read(docs / "performance.md", "checkpoint.py --scale 1")}
     for label, mine, theirs in CHECKPOINTS if times else ():
         seconds = [f"{times[name]['Seconds']} s" for name in (mine, theirs)]
         yield [label, *seconds, times[mine]["Ratio to ZeRO"], "ZeroRedundancyOptimizer"]

@@ -11,6 +11,7 @@ import argparse
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -119,11 +120,14 @@ def take_turns(args: argparse.Namespace, folder: Path) -> Figures:
 def export(args: argparse.Namespace, folder: Path) -> str:
     figures = run_on_ranks(args.nproc or 2, take_turns, args, folder / "out")[0]
     ours, theirs = (rows[0][-1] for rows in figures.values())
-    note = f"{theirs:.0f} MiB of weights, and {ours:.0f} MiB in distopt's largest file; {args.rounds} turns of each."
-    return table(figures, note)
+    sizes = f"{theirs:.0f} MiB of weights, and {ours:.0f} MiB in distopt's largest file"
+    return table(figures, f"{sizes}; {args.rounds} turns of each.")
 
 
 def save_adapters(args: argparse.Namespace, root: Path) -> list[int]:
+    sys.path[:] = [
+        one for one in sys.path if Path(one) != Path(__file__).resolve().parent
+    ]  # It has a kernels.py.
     import peft
     import transformers
 

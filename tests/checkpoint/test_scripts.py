@@ -29,7 +29,8 @@ def test_the_script_resumes_on_another_number_of_ranks(tmp_path):
 
 
 def weights(path):
-    return Opened(path).view.model("head.weight").read()
+    with Opened(path) as opened:
+        return opened.view.model("head.weight").read()
 
 
 @pytest.mark.slow

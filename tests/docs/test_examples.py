@@ -3,6 +3,7 @@
 import inspect
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from distopt.functional import _FunctionalAdamW
+from tests.checkpoint.runs import on_first_rank
 from tests.docs.examples import runs
 from tests.launch.commands import python
 from tests.ranks import on_ranks, rank, world
@@ -365,6 +367,34 @@ def test_torchs_own_checkpoints(code, tmp_path):
     code.python(tmp_path, model=pair.model, optimizer=pair.optimizer, path=tmp_path / "saved", **functions)
     assert (tmp_path / "saved/.metadata").exists()
     pair.train(2, start=2)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+@runs("docs/fine-tuning.md", code="snapshot_download")
+def test_from_the_hubs_files_to_an_export(code, tmp_path):
+    import transformers
+
+    config, tokens = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2), torch.arange(8)[None]
+    on_first_rank(lambda: transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "hub"))
+    hub = SimpleNamespace(snapshot_download=lambda *_, **__: tmp_path / "hub")
+    names = code.python(tmp_path, huggingface_hub=hub, transformers=transformers, data=[tokens], rank=rank())
+    dist.barrier()
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)(tokens).logits
+        for name in ("hub", "tuned")
+    )
+    assert torch.equal(names["model"].eval()(tokens).logits, after) and not torch.equal(before, after)
+
+
+@runs("docs/fine-tuning.md", code="strict=False")
+def test_a_load_of_what_fits(code, tmp_path):
+    pair, model = Pair(), build()
+    model.head = nn.Linear(21, 5).double()
+    optimizer = distopt.wrap(model, OPTIMIZERS["sgd"](model.parameters()))
+    path = distopt.save(tmp_path / "root", pair.model, pair.optimizer)
+    missing = code.python(tmp_path, path=path, model=model, optimizer=optimizer)["loaded"].missing_keys
+    assert str(missing[:3])[:-1] in code.text
 
 
 @runs("docs/optimizers.md", code="optimizer = distopt.optim.LAMB(")

@@ -34,7 +34,8 @@ def test_a_run_starts_on_one_host_and_resumes_on_two(
         output = "".join(nodes.map(lambda _: two_hosts.shell(tmp_path, small | here), range(2)))
     assert "started on 4 ranks\nresumed after step 2" in output and "finished" in output
 
-    assert "head.weight" in export.shell(tmp_path, {"[": "", "]": "", "--rank N": "--rank 3"})
+    assert "head.weight" in export.shell(tmp_path, {" [--ema]": "", "[": "", "]": "", "--rank N": "--rank 3"})
+    assert (tmp_path / "weights/model.safetensors").exists()
     state = torch.load(tmp_path / "out/optimizer.pt")["state"]
     assert {int(entry["step"]) for entry in state.values()} == {4}
 
