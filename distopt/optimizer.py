@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from distopt._compat import distributed as compat
 from distopt.errors import CheckpointError, DistoptError
-from distopt.functional.rules import rule_for
+from distopt.functional.known import rule_for
 from distopt.functional.wrapping import find_equivalent, retire_functional
 from distopt.last_step import LastStep
 from distopt.meta.ema import averaged_weights

@@ -17,7 +17,7 @@ from distopt.errors import StrategyError
 from distopt.functional.wrapping import Functional, as_optimizer
 from distopt.meta import Chain, Job
 from distopt.optimizer import DistributedOptimizer, is_retired
-from distopt.optimizer_block import build_optimizer
+from distopt.optimizer_block import build_optimizers
 from distopt.runtime import (
     CommHook,
     Engine,
@@ -136,7 +136,7 @@ def _agree(
         inventory,
         f"Build the same model and optimizer on every rank, and not a pipeline's stage. {layout.TOO_LARGE}.",
     )
-    return inventory, planner.with_all_findings(control, inventory).after_trials(control, inventory)
+    return inventory, planner.with_all_findings(control).after_trials(control, inventory)
 
 
 def take_inventory(
@@ -153,7 +153,7 @@ def _optimizers(given: Any, module: nn.Module, job: Job) -> list[Optimizer]:
             raise StrategyError(
                 "There is no optimizer. Pass one to wrap(), or add an `optimizer` block to the strategy."
             )
-        return [build_optimizer(block, module, job)]
+        return build_optimizers(block, module, job)
     optimizers = list(map(as_optimizer, given if isinstance(given, list | tuple) else [given]))
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise StrategyError(

@@ -41,11 +41,13 @@ COMBINED: dict[str, dict[str, Any]] = {
     "experts": {"experts": {"match": "*", "ranks": 2}},
     "ema": {"ema": {}},
 }
+OF_TORCH = set(schema.Rule.model_fields) - {"ns_dtype", "flatten", "split", "row_beta"}
 _TYPES = {"number": "number", "integer": "whole number", "boolean": "`true`, `false`"}
 _NAMED = {
     "ParameterSelector": "[selectors](#selecting-parameters)",
     "Group": "mappings",
     "LossScale": "mapping",
+    "Rule": "mapping",
 }
 
 
@@ -58,7 +60,11 @@ def values(field: dict[str, Any]) -> str:
     if "enum" in field or "const" in field:
         return ", ".join(f"`{choice}`" for choice in field.get("enum") or [field["const"]])
     if "prefixItems" in field:
-        return "pair, each a " + values(field["prefixItems"][0])
+        return (
+            ("pair" if len(field["prefixItems"]) == 2 else "triple")
+            + ", each a "
+            + values(field["prefixItems"][0])
+        )
     if "items" in field:
         return "list of " + values(field["items"])
     bounds = zip(("exclusiveMinimum", "minimum", "exclusiveMaximum", "maximum"), BOUNDS.values(), strict=True)
@@ -70,7 +76,7 @@ def default(block: type[Block], key: str) -> str:
     field = block.model_fields[key]
     if field.is_required():
         return "required"
-    if field.default is None and block is schema.Optimizer:
+    if field.default is None and block is schema.Optimizer and key in OF_TORCH:
         return "torch's"
     if field.default in (None, ()):
         return "none"
@@ -101,6 +107,7 @@ def page() -> str:
         sections.append(section(name, block, block.model_fields))
         if block is schema.Optimizer:
             sections.append(section("optimizer.groups", schema.Group, ["match"]))
+            sections.append(section("optimizer.rest", schema.Rule, ["name"]))
         if block is PrecisionBlock:
             sections.append(section("precision.loss_scale", LossScale, LossScale.model_fields))
     head = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]

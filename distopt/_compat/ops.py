@@ -1,5 +1,6 @@
 """ATen's multi-tensor operators, and the private parts of `torch.optim` that the optimizers need."""
 
+from functools import cache
 from importlib import import_module
 
 import torch
@@ -51,3 +52,10 @@ def hpu_is_lazy() -> bool:
 
 def hpu_mark_step() -> None:
     import_module("habana_frameworks.torch.core.step_closure")._mark_step_if_lazy()
+
+
+@cache
+def has_fast_bfloat16() -> bool:
+    """Whether this CPU has instructions for products in bf16."""
+    checks = (getattr(torch.cpu, f"_is_{name}_supported", None) for name in ("avx512_bf16", "amx_tile"))
+    return any(check and check() for check in checks)

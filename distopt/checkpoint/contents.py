@@ -176,11 +176,18 @@ class Contents:
                     self._add_field(key, state.of(field), plain(flat), own)
             if state.known:
                 self._add(f"{STATE}{name}.step", rest["step"], own, state.spread if state.namesake else None)
-            elif own or (state.writes() if state.sharded else self._turn(param.nbytes, state.spread)):
+            elif self._writes_packed(state, own):
                 encode = partial(values.encode, rest, f"The optimizer's state of {name}")
                 self.parts.add_value(self._key(PACKED + name, own, state.spread), encode)
 
+    def _writes_packed(self, state: ParamState, own: bool) -> bool:
+        if state.spec.joint or (state.sharded and not own):
+            return state.writes()
+        return own or self._turn(state.param.nbytes, state.spread)
+
     def _add_field(self, key: str, state: ParamState, flat: Tensor, own: bool) -> None:
+        if state.adapter.repeats:
+            return
         if not state.sharded or not state.param.numel():
             flat, _, like = state.adapter.locate(flat, 0)
             self._add(key, flat.as_strided(like.shape, like.stride()), own, state.spread, state.frame)

@@ -132,6 +132,8 @@ class StateFit:
     def __init__(self, view: View, names: Names, engine: Engine, misfits: Misfits) -> None:
         info, own_groups = view.info, engine.inventory.groups
         saved: list[dict[str, Any]] = info["groups"]
+        if "muon" in names.kinds:  # Or this is a class of the user's that has the same name and options.
+            info = info | {"kinds": view.kinds}
         if misfits.strict:
             _require_same_groups(names, info, misfits)
         source = {name: index for index, group in enumerate(saved) for name in group["params"]}
@@ -192,5 +194,5 @@ def signature(view: View) -> tuple[Any, ...]:
     groups = [(set(group["params"]), bool(group.get("lr_in_momentum"))) for group in info["groups"]]
     return (
         {name: view.model(name).stored[1:] for name in info["model"]},
-        (view.left_out, view.experts, groups, info["kinds"], bool(info["progress"].get("lr_in_momentum"))),
+        (view.left_out, view.experts, groups, view.kinds, bool(info["progress"].get("lr_in_momentum"))),
     )

@@ -19,7 +19,7 @@ from distopt.checkpoint.progress import Meter
 from distopt.checkpoint.reader import open_checkpoint
 from distopt.checkpoint.view import Source, View
 from distopt.errors import CheckpointError
-from distopt.functional.rules import RULES
+from distopt.functional.known import RULES
 from distopt.runtime import PROGRESS, loose_state, whole_entry
 
 

@@ -21,7 +21,7 @@ from distopt.errors import CheckpointError
 from distopt.kernels.coded import plain
 from distopt.meta import STAGE_STATE
 from distopt.plan import MASTER
-from distopt.runtime import SHARD, Box, Engine, ParamState, boxes, tiles
+from distopt.runtime import MOMENTUM, SHARD, Box, Engine, ParamState, boxes, tiles
 
 
 class ModelRestorer:
@@ -80,7 +80,7 @@ class StateRestorer:
         self._unknown = {
             state.param: source
             for state in self._states
-            if state.present and not state.known and (source := view.packed(names.of[state.param]))
+            if state.present and (source := view.packed(names.of[state.param]))
         }
         self._packed: dict[Tensor, dict[Any, Any]] = {}
 
@@ -113,6 +113,11 @@ class StateRestorer:
             flat, rest = state.split()
             return {field: plain(one).clone() for field, one in flat.items()} | rest | {SHARD: state.extent}
         entry = self._packed.pop(state.param, {}) | {SHARD: state.extent}
+        if state.known and "step" not in sources:  # It was saved as an unknown optimizer's.
+            buffer = entry.pop(MOMENTUM, None)
+            entry |= {"step": int(buffer is not None)} | (
+                {} if buffer is None else {MOMENTUM: state.own_range(buffer)}
+            )
         if MASTER in sources and not state.known:
             entry = state.narrowed(entry, sources[MASTER].stored.dtype)
         for field, source in self._wanted(state):

@@ -17,6 +17,7 @@ INFO, EXTRA, RANK_EXTRA = "info", "extra", "rank_extra"
 MODEL, STATE, PACKED = "model.", "optimizer.state.", "optimizer.packed."
 SCALES = "_scales"
 """After the key of 8-bit codes, it makes that of their scales."""
+_OF_TORCHS_MUON = {"ns_coefficients", "ns_steps", "adjust_lr_fn", "nesterov", "eps"}
 
 
 def of_rank(rank: int, key: str) -> str:
@@ -36,6 +37,11 @@ class View:
     ) -> None:
         self.reader, self.world_size, self.rank = reader, world_size, rank or 0
         self.info: dict[str, Any] = reader.read(self._own(INFO, self.rank))
+        # Before it was a known rule, torch's Muon had its class's name, and its state was packed.
+        pairs = zip(self.info["kinds"], self.info["groups"], strict=True)
+        self.kinds = [
+            "muon" if (kind, set(own) >= _OF_TORCHS_MUON) == ("Muon", True) else kind for kind, own in pairs
+        ]
         self.experts: dict[str, int] = self.info.get("experts", {})
         """For each name, how many ranks have different tensors under it."""
         self.batches: list[int] = self.info.get("batches", [])

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -24,14 +25,27 @@ from distopt.kernels.scalars import number, snapshot
 Group = Mapping[str, Any]
 
 
+class Granularity(Enum):
+    """What an update needs to see at one time."""
+
+    ELEMENT = auto()
+    ROW = auto()
+    """Its state has one number for each row of a parameter, and not for each element."""
+    MATRIX = auto()
+    """Its options tell the `operations` for a shape."""
+
+
 class Rule(ABC):
     """How to read the groups and the state of one class of optimizer."""
 
     name: str
     numeric: tuple[str, ...]
     """The keys of a group that hold one scalar each."""
-    row_wise = False
-    """Its state has one number for each row of a parameter, and not for each element."""
+    granularity = Granularity.ELEMENT
+
+    @property
+    def row_wise(self) -> bool:
+        return self.granularity is Granularity.ROW
 
     def state_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         if not self.row_wise:
@@ -154,14 +168,39 @@ class AdagradRule(Rule):
 
 class RowWiseAdagradRule(AdagradRule):
     name = "rowwise_adagrad"
-    row_wise = True
+    granularity = Granularity.ROW
 
     def options(self, group: Group) -> RowWiseOptions:
         decoupled = bool(group.get("decoupled_weight_decay"))
         return RowWiseOptions(**vars(super().options(group)), decoupled=decoupled)
 
 
-class SGDRule(Rule):
+class MomentumRule(Rule):
+    """torch keeps no count for it, and knows the first step by the missing buffer."""
+
+    def export_state(self, entry: dict[str, Any], counted: bool = False) -> dict[str, Any]:
+        buffer = entry.get("momentum_buffer")
+        if buffer is not None and not isinstance(buffer, Tensor):
+            return dict(entry)
+        dropped = (
+            ("step", "momentum_buffer", "row_variance")
+            if float(entry.get("step", 1)) == 0
+            else ()
+            if counted
+            else ("step",)
+        )
+        return {key: value for key, value in entry.items() if key not in dropped}
+
+    def import_state(self, entry: dict[str, Any]) -> dict[str, Any]:
+        buffer = entry.get("momentum_buffer")
+        if isinstance(buffer, Tensor) and buffer.is_sparse:
+            entry = {**entry, "momentum_buffer": buffer.to_dense()}
+        if entry.get("step") is None:
+            entry = {**entry, "step": int(buffer is not None)}
+        return super().import_state(entry)
+
+
+class SGDRule(MomentumRule):
     name = "sgd"
     numeric: tuple[str, ...] = ("lr", "momentum", "dampening", "weight_decay")
 
@@ -186,24 +225,6 @@ class SGDRule(Rule):
             raise ArgumentError(
                 "Nesterov momentum requires a momentum and zero dampening. Set those, or nesterov=False."
             )
-
-    def export_state(self, entry: dict[str, Any], counted: bool = False) -> dict[str, Any]:
-        buffer = entry.get("momentum_buffer")
-        if buffer is not None and not isinstance(buffer, Tensor):
-            return dict(entry)
-        # torch's SGD counts no steps: it knows the first by the missing buffer.
-        dropped = (
-            ("step", "momentum_buffer") if float(entry.get("step", 1)) == 0 else () if counted else ("step",)
-        )
-        return {key: value for key, value in entry.items() if key not in dropped}
-
-    def import_state(self, entry: dict[str, Any]) -> dict[str, Any]:
-        buffer = entry.get("momentum_buffer")
-        if isinstance(buffer, Tensor) and buffer.is_sparse:
-            entry = {**entry, "momentum_buffer": buffer.to_dense()}
-        if entry.get("step") is None:
-            entry = {**entry, "step": int(buffer is not None)}
-        return super().import_state(entry)
 
 
 class LARSRule(SGDRule):
@@ -266,17 +287,3 @@ def make_trust(
         trust_clip=trust_clip,
         lr_in_momentum=lr_in_momentum,
     )
-
-
-RULES: dict[type, Rule] = {
-    torch.optim.Adam: AdamRule(),
-    torch.optim.AdamW: AdamRule(decoupled=True),
-    torch.optim.Adagrad: AdagradRule(),
-    torch.optim.SGD: SGDRule(),
-}
-"""`distopt.optim` adds its classes."""
-
-
-def rule_for(optimizer: torch.optim.Optimizer) -> Rule | None:
-    """None for a class that distopt does not know, even a subclass of a known one: it may do anything."""
-    return RULES.get(type(optimizer))

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from distopt._compat import functional as compat
 from distopt.errors import DistoptError, StrategyError
 from distopt.functional import classes
-from distopt.functional.rules import RULES, AdagradRule, AdamRule, Rule, SGDRule
+from distopt.functional.known import RULES
+from distopt.functional.rules import AdagradRule, AdamRule, Rule, SGDRule
 
 _OURS = (
     classes._FunctionalAdam,

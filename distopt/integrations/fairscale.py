@@ -19,7 +19,7 @@ from distopt.kernels import select
 from distopt.meta import STAGE_STATE, Chain, Job
 from distopt.meta.stage import Recipe, Workload
 from distopt.optim.base import KernelOptimizer
-from distopt.optimizer_block import build_optimizer
+from distopt.optimizer_block import build_optimizers
 from distopt.plan import ParamSpec
 from distopt.runtime import (
     PROGRESS,
@@ -87,7 +87,11 @@ def _prepare(module: nn.Module, job: Job, index: int) -> tuple[Chain, Inventory]
         raise job.refusal("optimizer", "OSS takes only torch's rules. Use distopt.wrap() for this one.")
     chain, settings = Chain(job.resolution), job.settings[index]
     assert settings.optimizer is not None
-    plain = build_optimizer(settings.optimizer, module, job)
+    if settings.optimizer.name == "muon":
+        raise job.refusal(
+            "optimizer.name", "fairscale's OSS takes one optimizer. For Muon, use distopt.wrap()."
+        )
+    (plain,) = build_optimizers(settings.optimizer, module, job)
     inventory = Inventory(module, [plain], chain, dry=False)
     chain.check(Workload(inventory.specs, inventory.stage_groups(), ddp=False, comm_hook=False))
     dtypes = {param.dtype for param in inventory.params if param.requires_grad}

@@ -10,10 +10,12 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from distopt.errors import StrategyError
 from distopt.integrations import _huggingface, _shared
 from distopt.integrations.accelerate import DistoptAccelerator
-from distopt.meta import Chain
+from distopt.meta import Chain, Job
+from distopt.optimizer_block import build_optimizers
 from distopt.runtime import Source
 from distopt.strategy import Strategy
 from distopt.strategy.resolution import overridden
+from distopt.strategy.schema import OPTIMIZER_OPTIONS
 
 __all__ = ["DistoptTrainer"]
 
@@ -21,6 +23,7 @@ _TESTED = ("4.57.1", "5.27.1")
 # No callback can take the place of the last two: they read the optimizer's files.
 _OVERRIDDEN = (
     "create_accelerator_and_postprocess",
+    "create_optimizer",
     "_load_optimizer_and_scheduler",
     "_load_scaler",
 )
@@ -56,8 +59,47 @@ class DistoptTrainer(transformers.Trainer):
             strategy = overridden(strategy, {"monitor": True})  # For the `grad_norm` in the log.
         if self.args.ddp_broadcast_buffers is False:  # Older Trainers tell Accelerate only in train().
             strategy = overridden(strategy, {"sync_buffers": False})
+        self._job = Job(_shared.foresee(strategy))
+        if self._builds_muon():
+            strategy = overridden(strategy, {"optimizer": False})
         DistoptAccelerator._take_over(self.accelerator, strategy)
         self._require_fit()
+
+    def _builds_muon(self) -> bool:
+        """TrainingArguments has the other optimizers."""
+        block = self._job.settings[0].optimizer
+        return block is not None and block.name == "muon"
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._builds_muon():
+            return super().create_optimizer(*args, **kwargs)
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
+            self.optimizer = self._muon = self._build_muon()
+        if self.optimizer is None or self.optimizer is not getattr(self, "_muon", None):
+            raise self._job.refusal(
+                "optimizer", "the Trainer was given an optimizer as well. Remove one of the two."
+            )
+        return self.optimizer
+
+    def _build_muon(self) -> Any:
+        """What the block leaves out comes from the training arguments. Those spare gains and biases."""
+        args, block, model = self.args, self._job.settings[0].optimizer, self.model
+        shared = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
+        of_adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        defaults = {name: shared | (of_adam if name.startswith("adam") else {}) for name in OPTIMIZER_OPTIONS}
+        optimizers = build_optimizers(block, model, self._job, defaults)
+        if len(optimizers) > 1 and not (
+            block.rest and (block.rest.weight_decay is not None or block.rest.groups)
+        ):
+            decaying = {model.get_parameter(name) for name in self.get_decay_parameter_names(model)}
+            members = optimizers[1].param_groups[0]["params"]
+            spared, members[:] = (
+                [p for p in members if p not in decaying],
+                [p for p in members if p in decaying],
+            )
+            optimizers[1].add_param_group({"params": spared, "weight_decay": 0.0})
+        self.accelerator._seen[model] = None
+        return self.accelerator.prepare_optimizer(optimizers)
 
     def _require_fit(self) -> None:
         args, chain = self.args, self.accelerator._chain

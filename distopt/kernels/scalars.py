@@ -13,6 +13,7 @@ from distopt.kernels.interface import ArgumentError, Scalar
 _RANGES = {
     "betas[0]": (0.0, 1.0),
     "betas[1]": (0.0, 1.0),
+    "row_beta": (0.0, 1.0),
     "dampening": (-math.inf, math.inf),
     "step": (1.0, math.inf),
 }

@@ -90,7 +90,12 @@ class Lars(Stage[LarsBlock]):
 
     def check(self, workload: Workload) -> None:
         for group in workload.groups:
-            if group.rule is None or group.rule.row_wise or group.rule.trust(group.values) is not None:
+            rule = group.rule
+            if (
+                rule is None
+                or rule.name not in ("sgd", "adam", "adagrad")
+                or rule.trust(group.values) is not None
+            ):
                 raise self.job.refusal(
                     self.key,
                     f"it works over plain SGD, Adam, AdamW and Adagrad, not over {group.optimizer}. "

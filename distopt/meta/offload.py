@@ -43,16 +43,18 @@ class Offload(Stage[OffloadBlock]):
         return replace(policy, schedule=Schedule(tuple(Timing.FORWARD if on else own for on, own in pairs)))
 
     def check(self, workload: Workload) -> None:
-        for group in workload.groups:
-            if group.rule is None:
-                raise self.job.refusal(
-                    self.key,
-                    f"distopt does not know {group.optimizer}, and cannot tell whether it runs on the host. "
-                    "Use SGD, Adam, AdamW, Adagrad or a class of distopt.optim, or turn this off.",
-                )
+        if not any(group.rule for group in workload.groups):
+            raise self.job.refusal(
+                self.key,
+                f"distopt does not know {workload.unknown[0]}, and cannot tell whether it runs on the host. "
+                "Use SGD, Adam, AdamW, Adagrad, Muon or a class of distopt.optim, or turn this off.",
+            )
 
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
         if self._on_cpu:
             yield "The model is on the host already, so `offload` has nothing to move."
-        elif tables := [spec.name for spec in workload.optimized if spec.sparse]:
+            return
+        for name in workload.unknown:
+            yield f"`offload` leaves the state of {name} on the device, since distopt does not know it."
+        if tables := [spec.name for spec in workload.optimized if spec.sparse]:
             yield f"The state of a sparse table stays on the device, as that of {tables[0]} does."

@@ -138,11 +138,11 @@ class Precision(Stage[PrecisionBlock]):
         state, packed = self.block.state, self.block.master_weights == "packed"
         key = "precision.state" if state else "precision.master_weights"
         for group in workload.groups if state or packed else ():
-            if group.rule is None:
+            if not any(one.rule for one in workload.groups):
                 raise self.job.refusal(
                     key,
                     f"distopt does not know {group.optimizer}, which keeps its state and reads its weights "
-                    "in its own way. Use SGD, Adam, AdamW, Adagrad or a class of distopt.optim. Or "
+                    "in its own way. Use SGD, Adam, AdamW, Adagrad, Muon or a class of distopt.optim. Or "
                     + (
                         "remove this key: an 8-bit optimizer works as it is."
                         if state
@@ -173,6 +173,10 @@ class Precision(Stage[PrecisionBlock]):
         if narrow:
             sums = "float32" if plan._setting.direct else "that type too"
             yield f"Gradients travel as {' and '.join(narrow)}, and are summed in {sums}."
+        for name in workload.unknown if self.block.state else ():
+            yield f"`precision.state` does not apply to {name}, which keeps its state in its own way."
+        for name in workload.unknown if self.block.master_weights == "packed" else ():
+            yield f"The masters of {name} are not packed, since it reads its weights in its own way."
         if self.block.master_weights and all(b.state_dtype == b.dtype for b in plan._buckets):
             yield "No parameter is bf16 or fp16, so the weights are their own masters."
 

@@ -29,8 +29,8 @@ class ShardedBlock(Block):
     )
     balance: Annotated[Literal["size", "compute"], BeforeValidator(as_word)] = Field(
         "size",
-        description="How to deal the tensors of an optimizer that takes them whole. `compute` also evens out "
-        "the work of one that multiplies matrices, such as Muon or Shampoo.",
+        description="How to deal the tensors of an optimizer that distopt does not know. `compute` also "
+        "evens out the work of one that multiplies matrices, such as Shampoo.",
     )
 
 

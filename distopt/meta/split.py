@@ -19,7 +19,7 @@ def require_served(job: Job, policy: Policy, workload: Workload, per_rank_keys: 
             "Pass the model without DDP: distopt does that job among the ranks that have the same part."
         )
     for spec in workload.specs:
-        if problem := _problem(spec, workload):
+        if problem := _problem(spec):
             raise StrategyError(f"{spec.name} {problem}.")
     if policy.split.mixes:
         job.require_equal(
@@ -38,7 +38,7 @@ def require_served(job: Job, policy: Policy, workload: Workload, per_rank_keys: 
             )
 
 
-def _problem(spec: ParamSpec, workload: Workload) -> str | None:
+def _problem(spec: ParamSpec) -> str | None:
     if not (spec.spread or spec.dtensor):
         return None
     if spec.local:
@@ -47,11 +47,6 @@ def _problem(spec: ParamSpec, workload: Workload) -> str | None:
         return "is trainable but in no optimizer. Freeze it, or pass its optimizer to wrap() too"
     if not spec.dtensor:
         return None
-    if spec.states is None:
-        return (
-            f"is a DTensor, and distopt does not know {workload.groups[spec.group].optimizer}, which may "
-            f"need the whole tensor. Use SGD, Adam, AdamW, Adagrad, LARS or LAMB for it, or {_KEEP_WHOLE}"
-        )
     if spec.sparse or spec.row_wise:
         return f"is a DTensor, and is updated by rows. Make it dense under Adagrad, or {_KEEP_WHOLE}"
     return None

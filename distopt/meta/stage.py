@@ -69,6 +69,11 @@ class Workload:
     """Gives those of all parameters and buffers, by name."""
 
     @property
+    def unknown(self) -> list[str]:
+        """The classes of the optimizers whose rule distopt does not know."""
+        return list(dict.fromkeys(group.optimizer for group in self.groups if group.rule is None))
+
+    @property
     def optimized(self) -> list[ParamSpec]:
         return [spec for spec in self.specs if spec.optimizer is not None]
 

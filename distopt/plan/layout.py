@@ -3,13 +3,14 @@
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from distopt.plan import matrices
 from distopt.plan.accumulation import LocalAccumulation
 from distopt.plan.ownership import Cuts, Dealer, Ownership
 from distopt.plan.policy import Policy
@@ -20,6 +21,8 @@ from distopt.plan.wire import ALIGN, ITEM_BYTES, Wire
 _PLAIN = Wire()
 # No portion need be a smaller part of the gradient than this, so a large model keeps large messages.
 _LEAST_PORTION = 1 / 128
+# A bucket of whole tensors may grow by this much to get equal parts, which take one collective.
+_MOST_PADDING = 1 / 4
 
 
 class BlockPlace(NamedTuple):
@@ -43,7 +46,7 @@ class ParamSpec:
     """Position in the list of optimizers. None: the gradient is averaged, and nothing more."""
     group: int = -1
     states: int | None = 0
-    """State tensors of its size. None: the optimizer is not one that distopt knows, and takes it whole."""
+    """State tensors of its size. None: the optimizer is not one that distopt knows."""
     layerwise: bool = False
     """Its update needs the norms of the whole tensor."""
     frozen: bool = False
@@ -65,6 +68,19 @@ class ParamSpec:
     padding: int = 0
     """By how much another rank's part is larger."""
     dtensor: bool = False
+    cost: int = 0
+    """If its rule needs whole matrices: the operations of an update, which are the same on all ranks."""
+    joint: bool = False
+    """Its update needs the other ranks' parts too."""
+    row_dims: int = 1
+    """How many of its first dimensions count rows."""
+    row_states: int = 0
+    """State tensors with one number for each row, beside its `states`."""
+
+    @property
+    def whole(self) -> bool:
+        """No cut between owners may go through it."""
+        return self.states is None or self.cost > 0
 
     @property
     def room(self) -> int:
@@ -82,11 +98,12 @@ class ParamSpec:
             self.local,
             self.state_format,
             self.spread,
+            self.joint,
         )
 
     @property
     def row_width(self) -> int:
-        return max(1, math.prod(self.shape[1:]))
+        return max(1, math.prod(self.shape[self.row_dims :]))
 
 
 @dataclass(frozen=True)
@@ -108,17 +125,18 @@ class Setting:
 
 def storage(spec: ParamSpec, columns: Columns) -> tuple[str | None, bool]:
     """The format of a parameter's state, unless that is the plain one, and whether its masters are packed."""
-    wanted = (columns.state_format or spec.state_format) if spec.optimizer is not None else None
+    known = spec.optimizer is not None and spec.states is not None
+    wanted = (columns.state_format or spec.state_format) if known else None
     # Codes come in groups, which neither a few rows of a table nor the slots of a block are aligned to.
     wanted = "fp32" if wanted and (spec.sparse or spec.place is not None) else wanted
     plain = spec.row_wise or (wanted, columns.state_dtype(spec.dtype)) == ("fp32", "float32")
-    packed = columns.packed and spec.optimizer is not None and spec.dtype == "bfloat16"
+    packed = columns.packed and known and spec.dtype == "bfloat16"
     return None if plain else wanted, packed
 
 
 def residence(spec: ParamSpec, policy: Policy, rank: int) -> Residence:
-    """The update of a sparse table picks its rows on the model's device."""
-    return Residence() if spec.sparse else policy.residences[rank]
+    """A sparse table picks its rows on the model's device, and an unknown optimizer may run only there."""
+    return Residence() if spec.sparse or spec.states is None else policy.residences[rank]
 
 
 class Slot(NamedTuple):
@@ -170,6 +188,8 @@ class BucketPlan:
     weights: Wire = _PLAIN
     portions: int = 1
     """In how many a gradient that is too large for the scratch buffers passes through them."""
+    computers: tuple[int, ...] = ()
+    """If its tensors are `joint`: for each slot, the member of the team that gets it whole."""
 
     @property
     def sum_dtype(self) -> str:
@@ -228,12 +248,13 @@ def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -
     totals = Counter[int]()
     for spec in specs:
         totals[spec.cohort] += spec.room * ITEM_BYTES[spec.dtype]
-    for members in _members(specs, setting.bucket_bytes):
+    runs = [(members, None) for members in _members(specs, policy, setting.bucket_bytes)]
+    for members, workers in (*runs, *_dealt(specs, policy, setting.bucket_bytes)):
         first = specs[members[0]]
-        own = policy.ownership.among(first.spread.reducers(0)) if first.spread else policy.ownership
+        own = _ownership(first, policy)
         if (key := (first.cohort, first.frozen, first.spread)) not in dealers:
             dealers[key] = Dealer((own.shares or [1] * own.size)[: own.owners])
-        bucket = _bucket(members, specs, policy, own, setting, dealers[key], burdens)
+        bucket = _bucket(members, specs, policy, own, setting, dealers[key], burdens, workers)
         limit = max(setting.bucket_bytes, totals[first.cohort] * _LEAST_PORTION)
         # A bucket of small tensors stays under twice the limit. A direct transport has chunks of its own.
         oversized = len(members) == 1 and bucket.nbytes >= 2 * limit > 0
@@ -242,6 +263,44 @@ def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -
             bucket = replace(bucket, portions=min(math.ceil(bucket.nbytes / limit), most))
         buckets.append(bucket)
     return sorted(buckets, key=lambda bucket: (bucket.local, -min(slot.param for slot in bucket.slots)))
+
+
+def _ownership(spec: ParamSpec, policy: Policy) -> Ownership:
+    return policy.ownership.among(spec.spread.reducers(0)) if spec.spread else policy.ownership
+
+
+def _team_size(spec: ParamSpec, policy: Policy) -> int:
+    return len(matrices.team(spec.spread, policy, 0)) if spec.joint and spec.spread else 1
+
+
+def _is_dealt(spec: ParamSpec, policy: Policy) -> bool:
+    """Whether its bucket is made for the work of the ranks, and not only to have a size."""
+    return spec.joint or (
+        spec.cost > 0 and not (spec.local or spec.place) and _ownership(spec, policy).sharded
+    )
+
+
+def _dealt(
+    specs: Sequence[ParamSpec], policy: Policy, limit: float
+) -> Iterator[tuple[list[int], dict[int, int]]]:
+    """The members of such buckets, and their workers: one for each owner and each member of its team."""
+    kinds: dict[tuple, list[int]] = defaultdict(list)
+    for index in (index for index in reversed(range(len(specs))) if _is_dealt(specs[index], policy)):
+        kinds[specs[index].kind].append(index)
+    dealers: dict[tuple, Dealer] = {}
+    for members in kinds.values():
+        first = specs[members[0]]
+        own = _ownership(first, policy)
+        shares = np.repeat(
+            own.shares[: own.owners] if own.sharded and own.shares else [1], _team_size(first, policy)
+        )
+        dealer = dealers.setdefault(
+            (first.cohort, first.frozen, first.spread, first.joint), Dealer(shares.tolist())
+        )
+        rooms = {index: specs[index].room for index in members}
+        costs = {index: specs[index].cost or specs[index].room for index in members}
+        for workers in matrices.deal(rooms, costs, dealer, limit / ITEM_BYTES[first.dtype]):
+            yield list(workers), workers
 
 
 def _burdens(specs: Sequence[ParamSpec]) -> dict[str, int]:
@@ -263,7 +322,7 @@ def _burdens(specs: Sequence[ParamSpec]) -> dict[str, int]:
     return {name: own * sizes[cohort] // totals[cohort] for (name, cohort), own in work.items() if own}
 
 
-def _members(specs: Sequence[ParamSpec], limit: float) -> Iterator[list[int]]:
+def _members(specs: Sequence[ParamSpec], policy: Policy, limit: float) -> Iterator[list[int]]:
     """Runs of like parameters that fill a bucket. A large or sparse one has its own, and so has a block."""
     blocks: dict[str, list[int]] = defaultdict(list)
     filling: dict[tuple, list[int]] = defaultdict(list)
@@ -271,6 +330,8 @@ def _members(specs: Sequence[ParamSpec], limit: float) -> Iterator[list[int]]:
     for index in reversed(range(len(specs))):
         spec = specs[index]
         size = spec.room * ITEM_BYTES[spec.dtype]
+        if _is_dealt(spec, policy):
+            continue
         if spec.place is not None:
             blocks[spec.place.block].append(index)
             continue
@@ -295,6 +356,7 @@ def _bucket(
     setting: Setting,
     dealer: Dealer,
     burdens: Mapping[str, int],
+    workers: Mapping[int, int] | None,
 ) -> BucketPlan:
     first = specs[members[0]]
     optimized = first.optimizer is not None
@@ -308,10 +370,16 @@ def _bucket(
     sizes = {i: specs[i].numel if first.sparse else align(specs[i].room, unit) for i in members}
     total = sum(sizes.values()) if first.place is None else align(first.place.block_numel)
     # Ranks that update at different times cannot meet to add up partial norms.
-    whole = ownership.whole_tensors or first.states is None or (first.layerwise and policy.schedule.staggered)
+    whole = ownership.whole_tensors or first.whole or (first.layerwise and policy.schedule.staggered)
     whole |= first.row_wise and first.place is not None
     cuts: Sequence[int]
-    if sharded and whole and first.place is not None:
+    team, starts = _team_size(first, policy), None
+    if sharded and workers is not None:
+        members.sort(key=lambda index: workers[index] // team)
+        cuts, starts = _by_owner(
+            [(workers[index] // team, sizes[index]) for index in members], ownership.owners
+        )
+    elif sharded and whole and first.place is not None:
         cuts = Cuts.of(total * (np.arange(ownership.owners) == dealer.deal([total])[0]))
     elif sharded and whole:
         loads = [size + burdens.get(specs[index].name, 0) for index, size in sizes.items()]
@@ -330,7 +398,7 @@ def _bucket(
         # Equal parts let a collective back end use its own reduce-scatter and all-gather.
         part = align(max(1, -(-total // ownership.owners)), unit)
         cuts = range(0, part * ownership.owners + 1, part)
-    starts: Iterable[int] = accumulate((sizes[index] for index in members), initial=0)
+    starts = starts or list(accumulate((sizes[index] for index in members), initial=0))
     if offsets := {index: place.offset for index in members if (place := specs[index].place)}:
         members, starts = sorted(members, key=offsets.__getitem__), sorted(offsets.values())
 
@@ -371,7 +439,20 @@ def _bucket(
         spread=first.spread,
         gradients=gradients,
         weights=weights,
+        computers=tuple(workers[index] % team for index in members) if workers and first.joint else (),
     )
+
+
+def _by_owner(tensors: Sequence[tuple[int, int]], owners: int) -> tuple[Sequence[int], list[int]]:
+    """The cuts, and where each tensor starts, from their owners in order and their sizes."""
+    owned, offsets = np.zeros(owners, np.int64), []
+    for owner, size in tensors:
+        offsets.append(int(owned[owner]))
+        owned[owner] += size
+    part = int(owned.max())
+    even = 0 < part * owners <= (1 + _MOST_PADDING) * owned.sum()
+    cuts = range(0, part * owners + 1, part) if even else Cuts.of(owned)
+    return cuts, [cuts[owner] + offset for (owner, _), offset in zip(tensors, offsets, strict=True)]
 
 
 def _between_rows(

@@ -54,10 +54,10 @@ class _Gradients:
         key = (purpose, dtype, lanes)
         self._largest[key] = np.maximum(self._largest.get(key, 0), numel)
 
-    def add(self, bucket: BucketPlan, held: np.ndarray) -> None:
+    def add(self, bucket: BucketPlan, held: np.ndarray, known: bool) -> None:
         dtype, staged = bucket.sum_dtype, staged_numel(bucket)
         length = held if bucket.consumed else np.full_like(held, bucket.size)
-        moved = self._on_hosts & (bucket.optimizer is not None)
+        moved = self._on_hosts & (bucket.optimizer is not None and known)
         passing = moved | self._at_once & bucket.consumed
         totals = np.where(moved, 0, np.where(passing, self._before_last, self.totals))
         wide = max(dtype, "float32", key=ITEM_BYTES.__getitem__)
@@ -93,14 +93,15 @@ class Memory:
                 continue
             whole, per_element = mirrors | (not bucket.sharded), self._per_element(bucket)
             held = np.where(whole, bucket.size, owned_lengths(bucket, self._size))
+            known = specs[bucket.slots[0].param].states is not None
             if not bucket.sparse:
-                gradients.add(bucket, held)
+                gradients.add(bucket, held, known)
             if bucket.optimizer is None:
                 continue
             owned, of_all = self._per_row(bucket)
             state, moved = (
                 held * per_element + np.where(whole, of_all, owned),
-                on_hosts & (not bucket.sparse),
+                on_hosts & (known and not bucket.sparse),
             )
             on_device += np.where(moved, 0, state)
             on_host += np.where(moved, state, 0)
@@ -133,7 +134,7 @@ class Memory:
     def _per_row(self, bucket: BucketPlan) -> tuple[np.ndarray | float, float]:
         """State with a number for each row: what each rank owns of it, and all of it."""
         specs = [self._specs[slot.param] for slot in bucket.slots]
-        if not bucket.row_wise:
+        if not (bucket.row_wise or any(spec.row_states for spec in specs)):
             return 0.0, 0.0
         row = max(4, ITEM_BYTES[bucket.dtype])
         sizes = [math.ceil(spec.numel / spec.row_width) * row for spec in specs]

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from distopt.fields import format_ranks
+from distopt.plan import matrices
 from distopt.plan.layout import BucketPlan, ParamSpec, Setting, make_buckets
 from distopt.plan.memory import Memory, owned_lengths
 from distopt.plan.ownership import few_owners
@@ -34,7 +35,7 @@ class Plan:
         self._ranks = ranks
         self._buckets = make_buckets(specs, policy, setting)
         self._heading = heading
-        self._notes = [*self._spread_notes(), *self._state_notes(), *notes(self)]
+        self._notes = [*self._spread_notes(), *self._state_notes(), *self._matrix_notes(), *notes(self)]
 
     def _spread_notes(self) -> Iterator[str]:
         for spread, count in Counter(spec.spread for spec in self._specs).items():
@@ -51,7 +52,7 @@ class Plan:
         for bucket in self._buckets:
             spec = self._specs[bucket.slots[0].param]
             asked = self._policy.columns.state_format or spec.state_format
-            if asked in ("bf16", "int8") and bucket.optimizer is not None:
+            if asked in ("bf16", "int8") and bucket.optimizer is not None and spec.states is not None:
                 if asked == bucket.state_format:
                     formats.add(asked)
                 else:
@@ -61,6 +62,30 @@ class Plan:
             yield f"The state is stored as {listed}, which changes the result a little."
         if names:
             yield f"Sparse tables, row-wise sums and cuDNN's RNNs keep fp32 state, as {names[0]} does."
+
+    def _matrix_notes(self) -> Iterator[str]:
+        if any(self.operations):
+            most, mean = max(self.operations), sum(self.operations) / len(self.operations)
+            yield f"Muon's busiest rank makes {most:.3g} operations, {most / mean:.2f} times the mean."
+
+    @cached_property
+    def operations(self) -> tuple[int, ...]:
+        """The multiplications and additions of each rank's Newton-Schulz iterations, in their plain form."""
+        ranks = np.arange(self._ownership.size)
+        totals, mirrors = np.zeros(len(ranks)), np.isin(ranks, list(self._ownership.mirrors))
+        for bucket in (
+            one for one in self._buckets if not one.frozen and self._specs[one.slots[0].param].cost
+        ):
+            spread = bucket.spread
+            places = np.array(spread.places if spread else ranks) % (len(bucket.cuts) - 1)
+            members = ranks
+            if spread and len(matrices.team(spread, self._policy, 0)) < len(ranks):
+                members = np.unique(spread.parts, return_inverse=True)[1]
+            for index, slot in enumerate(bucket.slots):
+                works = mirrors | (not bucket.sharded) | (places == bucket.owners(slot).start)
+                works &= members == bucket.computers[index] if bucket.computers else True
+                totals += works * float(self._specs[slot.param].cost)
+        return tuple(map(int, totals))
 
     @cached_property
     def _memory(self) -> Memory:

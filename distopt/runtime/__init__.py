@@ -46,7 +46,7 @@ from distopt.runtime.setup.inventory import Inventory, named_parameters, unwrap
 from distopt.runtime.setup.planner import Planner, make_planner
 from distopt.runtime.setup.same_work import Source, agree_on_strategy, require_same_work
 from distopt.runtime.setup.wrapped import WRAPPED
-from distopt.runtime.shard import SHARD, Frame, Shard
+from distopt.runtime.shard import MOMENTUM, SHARD, Frame, Shard
 from distopt.runtime.state.param_state import SAME_BUILD, ParamState
 from distopt.runtime.state.save import PROGRESS, loose_state, whole_entry
 
@@ -59,7 +59,8 @@ __all__ = [  # noqa: RUF022
     "cluster", "has_foreign_hook", "make_planner", "require_same_work", "together",
     "Sharing", "layout",
     # The layout of a saved state.
-    "Box", "Frame", "Shard", "PROGRESS", "SAME_BUILD", "SHARD", "boxes", "loose_state", "whole_entry",
+    "Box", "Frame", "Shard", "MOMENTUM", "PROGRESS", "SAME_BUILD", "SHARD", "boxes", "loose_state",
+    "whole_entry",
     # Tools without state.
     "Phase", "attributes", "digest", "fingerprint", "named_parameters", "own_methods", "recording",
     "plain_parts", "step_takes", "tiles", "unwrap", "with_own_storage",

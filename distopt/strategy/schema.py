@@ -7,11 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, create_model, field_validator, model_validator
 
-from distopt.fields import Block, NonNegative, Selectors, Switch
+from distopt.fields import Block, Count, NonNegative, Selectors, Switch
 from distopt.fields.values import BadKey, as_list, as_number, as_word, positive_unless, show
 from distopt.meta import STAGES
+from distopt.meta.precision import DTYPE_NAMES
 
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(as_number)]
+
+Number = Annotated[float, BeforeValidator(as_number)]
+Triple = tuple[Number, Number, Number]
 
 _COMMON = ("lr", "weight_decay", "maximize")
 OPTIMIZER_OPTIONS = {
@@ -20,6 +24,10 @@ OPTIMIZER_OPTIONS = {
     "adagrad": (*_COMMON, "eps", "lr_decay", "initial_accumulator_value"),
     "rowwise_adagrad": (*_COMMON, "eps", "lr_decay", "initial_accumulator_value"),
     "sgd": (*_COMMON, "momentum", "dampening", "nesterov"),
+    "muon": (
+        *("lr", "weight_decay", "momentum", "nesterov", "eps", "adjust_lr_fn"),
+        *("ns_steps", "ns_coefficients", "ns_dtype", "flatten", "split", "row_beta"),
+    ),
 }
 
 LONGEST_WAIT_S = 1_000_000
@@ -27,7 +35,9 @@ LONGEST_WAIT_S = 1_000_000
 
 class _Hyperparameters(Block):
     lr: NonNegative | None = Field(None, description="Learning rate.")
-    weight_decay: NonNegative | None = Field(None, description="Decoupled for adamw, else an L2 penalty.")
+    weight_decay: NonNegative | None = Field(
+        None, description="Decoupled for adamw and muon, else an L2 penalty."
+    )
     maximize: Switch | None = Field(None, description="Climb the gradient instead of descending it.")
     betas: tuple[Beta, Beta] | None = Field(None, description="Decay rates of the two moment estimates.")
     eps: NonNegative | None = Field(None, description="Added to the denominator.")
@@ -36,6 +46,27 @@ class _Hyperparameters(Block):
     momentum: NonNegative | None = Field(None, description="Momentum factor.")
     dampening: NonNegative | None = Field(None, description="Part of the gradient kept out of the momentum.")
     nesterov: Switch | None = Field(None, description="Nesterov momentum; needs momentum and no dampening.")
+    adjust_lr_fn: Annotated[Literal["original", "match_rms_adamw"], BeforeValidator(as_word)] | None = Field(
+        None, description="How the step depends on a matrix's shape."
+    )
+    ns_steps: Annotated[Count, Field(lt=100)] | None = Field(None, description="Newton-Schulz iterations.")
+    ns_coefficients: Triple | Annotated[tuple[Triple, ...], Field(min_length=1, max_length=99)] | None = (
+        Field(None, description="Three numbers, or a list with three for each iteration.")
+    )
+    ns_dtype: Literal["bf16", "fp16", "fp32", "fp64"] | None = Field(
+        None, description="The type of the iteration. If unset, the fastest that is as accurate as bf16."
+    )
+    flatten: Switch | None = Field(None, description="Take a convolution's filter as one matrix.")
+    split: Count | Annotated[tuple[Count, ...], Field(min_length=1)] | None = Field(
+        None, description="Cut each matrix into this many blocks of rows, or into blocks of these sizes."
+    )
+    row_beta: Beta | None = Field(None, description="NorMuon: the decay rate of each row's variance.")
+
+    @field_validator("ns_dtype", mode="before")
+    @classmethod
+    def _dtype_name(cls, value: Any) -> Any:
+        name = as_word(str(value)).removeprefix("torch.")
+        return (DTYPE_NAMES | {"float64": "fp64"}).get(name, name)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -60,7 +91,7 @@ class _Hyperparameters(Block):
         return {key: value for key, value in self if value is not None and key not in _NOT_OPTIONS}
 
 
-_NOT_OPTIONS = ("name", "groups", "match")
+_NOT_OPTIONS = ("name", "groups", "match", "exclude", "rest")
 
 
 class Group(_Hyperparameters):
@@ -69,8 +100,8 @@ class Group(_Hyperparameters):
     match: Selectors = Field(min_length=1, description="The parameters of this group.")
 
 
-class Optimizer(_Hyperparameters):
-    """Builds the optimizer when `wrap` is given none. Giving both is an error."""
+class Rule(_Hyperparameters):
+    """`rest` takes the keys of `optimizer`, except `exclude` and `rest`."""
 
     name: Annotated[
         Literal["adam", "adamw", "adagrad", "rowwise_adagrad", "sgd"], BeforeValidator(as_word)
@@ -81,7 +112,7 @@ class Optimizer(_Hyperparameters):
     )
 
     @model_validator(mode="after")
-    def _options_fit_the_rule(self) -> "Optimizer":
+    def _options_fit_the_rule(self) -> "Rule":
         allowed = OPTIMIZER_OPTIONS[self.name]
         parts: list[tuple[tuple[str | int, ...], _Hyperparameters]] = [((), self)]
         parts += [(("groups", index), group) for index, group in enumerate(self.groups)]
@@ -93,12 +124,35 @@ class Optimizer(_Hyperparameters):
                         f"{self.name} has no such option. Remove it, or use one of: {', '.join(allowed)}.",
                     )
             options = self.options() | part.options()
-            if options.get("nesterov") and (not options.get("momentum") or options.get("dampening")):
+            lacks_momentum = not options.get("momentum") or options.get("dampening")
+            if self.name == "sgd" and options.get("nesterov") and lacks_momentum:
                 raise BadKey(
                     (*path, "nesterov"),
                     "Nesterov momentum needs a momentum above 0 and no dampening. "
                     "Set those, or set nesterov to false.",
                 )
+        return self
+
+
+class Optimizer(Rule):
+    """Builds the optimizer when `wrap` is given none. Giving both is an error."""
+
+    name: Annotated[  # type: ignore[assignment]
+        Literal["adam", "adamw", "adagrad", "rowwise_adagrad", "sgd", "muon"], BeforeValidator(as_word)
+    ] = Field(description="The update rule, as in `torch.optim` or `distopt.optim`.")
+    exclude: Selectors = Field(
+        (), description="For muon: matrices that go to `rest`, beside embeddings and a known output head."
+    )
+    rest: Rule | None = Field(
+        None,
+        description="For muon: the optimizer of all other parameters. If unset, adamw with its defaults.",
+    )
+
+    @model_validator(mode="after")
+    def _only_muon_has_a_rest(self) -> "Optimizer":
+        for key in ("exclude", "rest") if self.name != "muon" else ():
+            if getattr(self, key):
+                raise BadKey((key,), f"{self.name} takes all parameters. Remove this key, or use muon.")
         return self
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from distopt.transport.group import Group
@@ -123,6 +124,12 @@ class Transport(ABC):
     def all_to_all(self, blocks: Tensor, cuts: Sequence[int], terms: Tensor, what: str) -> Awaitable:
         """Start to fill `terms` with each rank's rows of `blocks` for this one. `cuts` count those rows."""
         raise NotImplementedError
+
+    def exchange(
+        self, sent: Tensor, counts: Sequence[int], received: Tensor, received_counts: Sequence[int], what: str
+    ) -> Awaitable:
+        """Start to send each rank its run of elements, and to receive one from each."""
+        return self.group.start(what, dist.all_to_all_single, received, sent, received_counts, counts)
 
     def scatter(
         self, data: Spans, cuts: Sequence[int], factors: Sequence[float], what: str

@@ -97,12 +97,12 @@ class _PracticalLimit(Trainer):
         dist.barrier()
 
 
-def _in_ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
+def in_ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
     return DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **options})
 
 
 def ddp(model: nn.Module, optimizer: MakeOptimizer = fused_adamw, **options: Any) -> Trainer:
-    return Trainer(_in_ddp(model, **options), optimizer(model.parameters()))
+    return Trainer(in_ddp(model, **options), optimizer(model.parameters()))
 
 
 def ddp_clipped(model: nn.Module, clip: Callable[[list[Tensor], float], object]) -> Trainer:
@@ -113,7 +113,7 @@ def ddp_clipped(model: nn.Module, clip: Callable[[list[Tensor], float], object])
         clip(parameters, MAX_NORM)
 
     optimizer.register_step_pre_hook(before_step)
-    return Trainer(_in_ddp(model), optimizer)
+    return Trainer(in_ddp(model), optimizer)
 
 
 def clip_by_float64_norm(parameters: list[Tensor], max_norm: float) -> None:
@@ -128,7 +128,7 @@ class _UpdatedInBackward(Trainer):
 
 
 def ddp_hook(model: nn.Module) -> Trainer:
-    wrapped = _in_ddp(model)
+    wrapped = in_ddp(model)
     with warnings.catch_warnings(record=True):  # torch's functional optimizers warn of TorchScript.
         wrapped._register_fused_optim(torch.optim.AdamW, fused=True, **ADAMW)
     return _UpdatedInBackward(wrapped)
@@ -144,7 +144,7 @@ def _in_bf16(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
 
 
 def ddp_bf16(model: nn.Module) -> Trainer:
-    wrapped = _in_ddp(model, bucket_cap_mb=10)
+    wrapped = in_ddp(model, bucket_cap_mb=10)
     wrapped.register_comm_hook(None, _in_bf16)
     return Trainer(wrapped, fused_adamw(model.parameters()))
 
@@ -153,7 +153,7 @@ def power_sgd(model: nn.Module) -> Trainer:
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
     # It starts collectives in callbacks, whose order on Gloo depends on timing unless there is one bucket.
-    wrapped = _in_ddp(model, bucket_cap_mb=4096)
+    wrapped = in_ddp(model, bucket_cap_mb=4096)
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
     wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return Trainer(wrapped, fused_adamw(model.parameters()))
@@ -162,7 +162,7 @@ def power_sgd(model: nn.Module) -> Trainer:
 def zero(model: nn.Module, **options: Any) -> Trainer:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    wrapped = _in_ddp(model, **options)
+    wrapped = in_ddp(model, **options)
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
     )
@@ -189,7 +189,8 @@ class _Engine(Trainer):
         self.model.step()
 
 
-def deepspeed(model: nn.Module) -> Trainer:
+def deepspeed(model: nn.Module, own: Mapping[str, Any] | None = None) -> Trainer:
+    """`own` describes an optimizer that DeepSpeed builds."""
     os.environ["DS_ACCELERATOR"] = "cpu"
     logging.getLogger("DeepSpeed").disabled = True
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor. is deprecated")
@@ -202,18 +203,27 @@ def deepspeed(model: nn.Module) -> Trainer:
         "gradient_clipping": 0,
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 1_000_000, "reduce_scatter": False},
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=fused_adamw(model.parameters()), config=config)
+    given = (
+        {"model_parameters": model.parameters()} if own else {"optimizer": fused_adamw(model.parameters())}
+    )
+    engine, *_ = deepspeed.initialize(
+        model=model, config=config | ({"optimizer": own} if own else {}), **given
+    )
     return _Engine(engine)
 
 
-def fsdp2(model: Any) -> Trainer:
+def in_fsdp2(model: Any) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
-    return Trainer(model, fused_adamw(model.parameters()))
+    return model
+
+
+def fsdp2(model: nn.Module) -> Trainer:
+    return Trainer(in_fsdp2(model), fused_adamw(model.parameters()))
 
 
 def timm_lamb(parameters: Iterable[Tensor]) -> Optimizer:
@@ -255,7 +265,7 @@ class _ClipsByRows(Trainer):
 
 
 def _ddp_by_rows(model: nn.Module) -> Trainer:
-    return _ClipsByRows(_in_ddp(model), fused_adamw(model.parameters()))
+    return _ClipsByRows(in_ddp(model), fused_adamw(model.parameters()))
 
 
 def _fast_by_rows(model: nn.Module) -> Trainer:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import contenders
 import memory
+import muon_contenders as muon
 import network
 import psutil
 import workloads
@@ -149,6 +150,10 @@ SCENARIOS = {
         {"floor": FLOOR, ORACLE: contenders.DDP_LAMB} | _ours("stage2", "stage2-forward", rule=LAMB_RULE),
         LAMB_RULE,
     ),
+    "muon": Scenario(gpt(64), {"floor": FLOOR} | muon.WHOLE, muon.RULE, rounds=8, steps=1),
+    "muon-1024-tokens": Scenario(gpt(1024), {"floor": FLOOR} | muon.WHOLE, muon.RULE, rounds=4, steps=1),
+    "muon-llama": Scenario(workloads.LLAMA, {"floor": FLOOR} | muon.WHOLE, muon.RULE, rounds=8, steps=1),
+    "muon-fsdp": Scenario(gpt(64), {"floor": FLOOR} | muon.SHARDED, muon.RULE, rounds=8, steps=1),
     "cnn": Scenario(
         workloads.CNN,
         {"floor": FLOOR, ORACLE: contenders.DDP_LARS, "ddp-sgd": contenders.DDP_SGD}

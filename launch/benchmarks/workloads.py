@@ -70,6 +70,38 @@ class TinyTensors(nn.Module):
         return x
 
 
+class LlamaBlock(nn.Module):
+    """Three query heads share a key, and the MLP has a gate. It leaves out the rotation of positions."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        linear, hidden = partial(nn.Linear, bias=False), width * 8 // 3
+        self.query, self.out = linear(width, width), linear(width, width)
+        self.key, self.value = linear(width, width // 3), linear(width, width // 3)
+        self.gate, self.up, self.down = linear(width, hidden), linear(width, hidden), linear(hidden, width)
+        self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y, size = self.norms[0](x), x.shape[-1] // 9
+        heads = (
+            one(y).unflatten(-1, (-1, size)).transpose(1, 2) for one in (self.query, self.key, self.value)
+        )
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)  # type: ignore[arg-type]
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(F.silu(self.gate(y := self.norms[1](x))) * self.up(y))
+
+
+class Llama(nn.Module):
+    def __init__(self, vocabulary: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.tokens, self.norm = nn.Embedding(vocabulary, width), nn.RMSNorm(width)
+        self.blocks = nn.Sequential(*(LlamaBlock(width) for _ in range(layers)))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.norm(self.blocks(self.tokens(tokens))))
+
+
 def _text(vocabulary: int, tokens: int) -> Batch:
     length = min(tokens, SEQUENCE)
     text = torch.randint(vocabulary, (tokens // length, length + 1))
@@ -93,6 +125,11 @@ NARROW_GPT = Workload(
     partial(GPT, 256, width=16, layers=12),
     partial(_text, 256, 4),
     Workload(partial(GPT, 256, width=16), partial(_text, 256, 4)),
+)
+LLAMA = Workload(
+    partial(Llama, reference.VOCABULARY, 576, 7),
+    partial(_text, reference.VOCABULARY, SEQUENCE),
+    Workload(partial(Llama, 256, 36, 2), partial(_text, 256, SEQUENCE)),
 )
 CNN = Workload(
     resnet18, partial(_noise, 8, 3, 64, 64), Workload(partial(resnet18, 4), partial(_noise, 8, 3, 64, 64))

@@ -387,6 +387,17 @@ def test_from_the_hubs_files_to_an_export(code, tmp_path):
     assert torch.equal(names["model"].eval()(tokens).logits, after) and not torch.equal(before, after)
 
 
+@runs("docs/muon.md", code='strategy="muon"', block="name: muon")
+def test_muon_from_the_preset_and_from_a_block(code, block, tmp_path):
+    def model():
+        layers = {name: nn.Linear(4, 12) for name in ("qkv", "router", "mlp")}
+        return nn.ModuleDict({"layer": nn.ModuleDict(layers), "head": nn.Linear(4, 2)})
+
+    assert "Muon takes 144 elements" in str(code.python(tmp_path, model=model())["optimizer"].plan)
+    groups = distopt.wrap(model(), strategy=block.save(tmp_path / "muon.yaml")).param_groups
+    assert [(len(group["params"]), group["lr"]) for group in groups] == [(1, 0.02), (1, 0.02), (6, 3e-4)]
+
+
 @runs("docs/fine-tuning.md", code="strict=False")
 def test_a_load_of_what_fits(code, tmp_path):
     pair, model = Pair(), build()

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from distopt import DistoptError, optim
-from distopt.functional.rules import make_trust, rule_for
+from distopt.functional.known import rule_for
+from distopt.functional.rules import make_trust
 from distopt.kernels.interface import SGDOptions, Trust
 from tests.kernels.oracle import RULES
 

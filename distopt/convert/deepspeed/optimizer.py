@@ -21,7 +21,7 @@ def translate(draft: Draft, default_decay: float | None = None) -> None:
     if kind not in ("lamb", *OPTIMIZER_OPTIONS, *_ON_THE_HOST) and not blocks.is_8bit_adam(kind):
         text = "Build the optimizer, and pass it to wrap()."
         if kind:
-            text = f"A strategy builds only Adam, AdamW, Adagrad, SGD and LAMB. {text}"
+            text = f"A strategy builds only Adam, AdamW, Adagrad, SGD, LAMB and Muon. {text}"
         return _leave_out(draft, Kind.LOST if kind else Kind.SCRIPT, text)
     if kind == "lamb":
         draft.carry("lars", True, TYPE)
@@ -37,6 +37,8 @@ def translate(draft: Draft, default_decay: float | None = None) -> None:
     if any(value == "auto" or (isinstance(value, list) and "auto" in value) for value in params.values()):
         text = "Let the Trainer build the optimizer, or pass one to wrap(), or write the numbers and convert"
         return _leave_out(draft, Kind.LOST, f"{AUTO} {text} again.")
+    if kind == "muon":
+        return _muon(draft, params)
     name = _name(draft, kind)
     for option in OPTIMIZER_OPTIONS[name]:
         key = f"{_PARAMS}.{option}"
@@ -58,6 +60,44 @@ def translate(draft: Draft, default_decay: float | None = None) -> None:
             f"Pass distopt.optim.{'LAMB' if kind == 'lamb' else 'FusedAdam'} with bias_correction=False to "
             f"wrap(), in place of `optimizer`{' and `lars`' if kind == 'lamb' else ''}.",
         )
+
+
+def _muon(draft: Draft, params: dict[str, Any]) -> None:
+    """The defaults are those of DeepSpeed's MuonWithAuxAdam."""
+    draft.carry("optimizer.name", "muon", TYPE)
+    mode = f"{_PARAMS}.adam_w_mode"
+    draft.carry("optimizer.rest.name", "adamw" if draft.get(mode, as_switch, True) else "adam", TYPE, mode)
+    for target, keys, default in (
+        ("lr", ("muon_lr", "lr"), 0.02),
+        ("momentum", ("momentum",), 0.95),
+        (DECAY, (DECAY,), 0),
+        ("rest.lr", ("adam_lr", "lr"), 3e-4),
+        ("rest.betas", ("betas",), [0.9, 0.95]),
+        ("rest.eps", ("eps",), 1e-10),
+        (f"rest.{DECAY}", (DECAY,), 0),
+    ):
+        key = next((key for key in keys if draft.gives(f"{_PARAMS}.{key}")), None)
+        draft.carry(
+            f"optimizer.{target}",
+            default if key is None else params[key],
+            f"{_PARAMS}.{key or keys[0]}",
+            TYPE,
+        )
+    if all(draft.gives(f"{_PARAMS}.{key}") for key in ("muon_lr", "adam_lr")):
+        draft.note_if_given(Kind.NEEDLESS, f"{_PARAMS}.lr", "muon_lr and adam_lr take its place.")
+    for option in ("ns_method", "torch_adam"):
+        draft.note_if_given(Kind.NEEDLESS, f"{_PARAMS}.{option}", "distopt picks the fastest way.")
+    if draft.get(key := f"{_PARAMS}.per_head_muon", as_switch, False):
+        draft.note(
+            Kind.LOST, key, "Put the attention's projections into `optimizer.groups`, each with its `split`."
+        )
+    draft.note(
+        Kind.ASSUMED,
+        TYPE,
+        "DeepSpeed gives Muon each matrix without `embed` or `lm_head` in its name. distopt leaves out all "
+        "embeddings and a known output head, and filters unless you set `flatten`. The plan lists who takes "
+        "what.",
+    )
 
 
 def note_compression(draft: Draft) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from distopt.plan import ParamSpec
 from distopt.runtime.buckets.reducer import Unsummed
 from distopt.runtime.buckets.store import Entry, Store
+from distopt.runtime.buckets.team import Team
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
@@ -29,8 +30,9 @@ class BucketOptimizer(ABC):
 
     per_rank = False
     """The optimizer shares out its own work, so each rank has other state, although all have the weights."""
-    pauses = False
-    """An update pauses once, for the other owners' norms. Until then it waits for no other rank."""
+    team: Team | None = None
+    pauses = 0
+    """How often an update pauses for other ranks, as for their norms. Until the first it waits for none."""
 
     def __init__(self, store: Store, specs: Sequence[ParamSpec], context: RankContext) -> None:
         self.store, self.plan, self.specs, self.context = store, store.plan, specs, context
@@ -38,6 +40,10 @@ class BucketOptimizer(ABC):
         self.all_slots = bits.first(len(specs))
         self.may_spoil = self.plan.consumed and context.schedule.fixed_in_backward
         """If not, the loop can still read the gradient after the update."""
+
+    def join(self, team: Team) -> None:
+        """Before the first update, if the tensors have to be brought together."""
+        self.team, self.pauses = team, 2
 
     def count(self, used: Bits, args: UpdateArgs) -> Tensor | None:
         """Before an `apply` that has a gradient. The caller adds the update to the counts that it returns."""
@@ -67,6 +73,14 @@ class BucketOptimizer(ABC):
     def allocate(self, states: Sequence[Mapping[str, float]]) -> None:
         """Create the state that the groups need now, such as a buffer once momentum is turned on."""
         self.store.allocate_for_stages()
+
+    def keeps(self, slot: int) -> bool:
+        """Whether this rank has any of the optimizer's state for a slot."""
+        return self.store.has(slot)
+
+    def gives(self, slot: int) -> bool | None:
+        """Whether this rank is the one to save and to send what is never cut. None: the slot's owner is."""
+        return None
 
     def has(self, name: str, slot: int) -> bool:
         """Whether that tensor of the store is in use for a slot."""

@@ -51,6 +51,8 @@ class Habits(NamedTuple):
     """Not all of its draws are operators of torch's."""
     unchecked: str | None = None
     """Why the rest may be incomplete."""
+    no_empty_groups: bool = False
+    """It fails on a group without parameters, as one does that stacks each group's tensors."""
 
 
 def step_takes(cls: type[Optimizer], keyword: str) -> bool:
@@ -187,18 +189,18 @@ class OptimizerClone:
         """Call `action` with the copy, which has the options of these groups."""
         if self._optimizer is None or self._built_for != self._revisions():
             self._build()
-        given = {group: copy_group(groups[group]) for group in self.groups}
+        shown = [group for group in self.groups if self._stand_ins[group] or not self.habits.no_empty_groups]
+        given = {group: copy_group(groups[group]) for group in shown}
         self._optimizer.param_groups = [
-            given[group] | {"params": [stand_in for stand_in, _ in self._stand_ins[group]]}
-            for group in self.groups
+            given[group] | {"params": [stand_in for stand_in, _ in self._stand_ins[group]]} for group in shown
         ]
         if "param_names" in self.original.param_groups[0]:
-            for group, values in zip(self.groups, self._optimizer.param_groups, strict=True):
+            for group, values in zip(shown, self._optimizer.param_groups, strict=True):
                 values["param_names"] = [name for _, name in self._stand_ins[group]]
         self.runs += 1
         with self.stream():
             result = action(self._optimizer)
-        for group, values in zip(self.groups, self._optimizer.param_groups, strict=True):
+        for group, values in zip(shown, self._optimizer.param_groups, strict=True):
             self.written[group] = {
                 key: value
                 for key, value in copy_group(values).items()

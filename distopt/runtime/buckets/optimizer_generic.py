@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distopt._compat.dtensor import is_dtensor
 from distopt._compat.tensors import tree_map
 from distopt.meta import STAGE_STATE
 from distopt.plan import MASTER, ParamSpec
@@ -59,6 +60,8 @@ class GenericBucketOptimizer(Member):
 
     def load(self, entries: Sequence[Mapping[str, Any]], hyper: Hyperparams) -> None:
         self.store.load_for_stages(entries)
+        if self.specs[0].spread or any(spec.dtensor for spec in self.specs):  # As torch's own state is.
+            entries = tree_map(lambda value: value.full_tensor() if is_dtensor(value) else value, entries)
         for slot in self.states:
             options = hyper.copies[self.specs[slot].group]
             step_on_device = bool(options.get("capturable") or options.get("fused"))

@@ -225,7 +225,7 @@ class KernelBucketOptimizer(BucketOptimizer):
             table = table.to(self.context.device)  # The transport may be unable to read the host's memory.
             what = f"the norms of {self.specs[0].name}'s bucket in step {step}"
             if self._cut:
-                yield from self._summing(self.holders.transport, table, what, self.pauses)
+                yield from self._summing(self.holders.transport, table, what, bool(self.pauses))
             if self.holders.across is not None:
                 yield from self._summing(self.holders.across, table, what, False)
             table = table.to(device)

@@ -44,7 +44,7 @@ def part_of(bucket: OptimizedBucket, slot: int, held: Tensor, name: str = "") ->
     if is_scattered(bucket):
         width = 1 if adapter is store.adapters[slot] else bucket.specs[slot].row_width
         low, high = (edge // width for edge in owned(bucket, slot))
-    if low >= high:
+    if low >= high or adapter.repeats:
         return None
     values, start, like = adapter.locate(held[low - extent.start : high - extent.start], low)
     return Part(values, Place(start, like.shape, like.stride(), adapter.origin), readers(bucket))

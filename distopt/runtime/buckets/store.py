@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distopt.kernels.coded import Column, PackedColumn, StateColumn
 from distopt.kernels.compact import pack, unpack
-from distopt.plan import MASTER, BucketPlan
+from distopt.plan import MASTER, BucketPlan, ParamSpec
 from distopt.runtime.core.holders import Holders
 from distopt.runtime.core.params import ParamAdapter
 from distopt.runtime.core.tensors import as_real
@@ -52,11 +52,12 @@ class Store:
         self,
         plan: BucketPlan,
         adapters: Sequence[ParamAdapter],
+        specs: Sequence[ParamSpec],
         flat: Tensor,
         holders: Holders,
         weights: type[Weights],
     ) -> None:
-        self.plan, self.adapters = plan, adapters
+        self.plan, self.adapters, self.specs = plan, adapters, specs
         self.start, self.stop = plan.held(holders.rank, holders.ownership)
         self.partial = plan.sharded and holders.rank not in holders.ownership.mirrors
         """Other ranks hold the rest."""
@@ -155,7 +156,7 @@ class Store:
         if name not in self.of_optimizer:
             self.of_optimizer[name] = self._new_state(name)
         for slot in slots:
-            self._column(name, slot).fill(start)
+            self.column(name, slot).fill(start)
         self.revision += 1
 
     def _new_state(self, name: str) -> Column:
@@ -180,6 +181,10 @@ class Store:
     def has(self, slot: int) -> bool:
         return not self.partial or bool(self.extent(slot).stop)
 
+    def holds(self, slot: int) -> bool:
+        """Of a tensor that has one owner. Unlike `has`, it is true of a part without elements too."""
+        return not self.partial or self.start <= self.plan.slots[slot].start < self.stop
+
     def _range(self, slot: int) -> slice:
         extent = self.extent(slot)
         offset = self.plan.slots[slot].start - self.start if extent.stop else 0
@@ -189,12 +194,12 @@ class Store:
         """What a tensor over the held range has of one slot."""
         return held[self._range(slot)]
 
-    def _column(self, name: str, slot: int) -> Column:
+    def column(self, name: str, slot: int) -> Column:
         return (self.of_stages if name in self.of_stages else self.of_optimizer)[name][self._range(slot)]
 
     def field(self, name: str, slot: int) -> Tensor:
         """What this rank has of one tensor in a slot's state."""
-        return self._column(name, slot).tensor()
+        return self.column(name, slot).tensor()
 
     def geometry(self, name: str, slot: int) -> tuple[ParamAdapter, Extent]:
         """What that tensor is like as a whole, and which of its elements `field` has."""

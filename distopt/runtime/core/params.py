@@ -17,6 +17,8 @@ class ParamAdapter:
 
     tensors_over_memory = 1
     """How many the parameter itself consists of. Any further one is the user's."""
+    repeats = False
+    """A rank with another part of the parameter has the same elements of this, and gives them."""
 
     def __init__(self, param: Tensor, shared: bool) -> None:
         self.param, self.tensor, self.origin = param, local_tensor(param), dtensor.origin(param)

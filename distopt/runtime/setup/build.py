@@ -6,17 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch.optim import Optimizer
 
-from distopt.plan import BucketPlan, Plan
+from distopt.plan import BucketPlan, Plan, Spread, matrices
 from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
 from distopt.runtime.buckets.flat_params import FlatParams
 from distopt.runtime.buckets.optimizer import BucketOptimizer
 from distopt.runtime.buckets.optimizer_clone import Habits, OptimizerClone
 from distopt.runtime.buckets.optimizer_generic import GenericBucketOptimizer
+from distopt.runtime.buckets.optimizer_joint import JointOptimizer
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
+from distopt.runtime.buckets.optimizer_matrix import MatrixOptimizer, MatrixStore
 from distopt.runtime.buckets.program import Program
 from distopt.runtime.buckets.row_wise import RowStore, RowWiseOptimizer
 from distopt.runtime.buckets.sparse import RowOptimizer
 from distopt.runtime.buckets.store import Store
+from distopt.runtime.buckets.team import Team
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.setup.inventory import Inventory
 from distopt.runtime.setup.planner import Planner
@@ -34,7 +37,7 @@ def build_program(
         context.holders(layout.spread)
     # A user's comm hook need not wait for the other ranks, which may then still be using their weights.
     shared = {} if planner.comm_hook else _replicate(context, layouts)
-    new = []
+    new, teams = [], _teams(context, inventory, layouts)
     for layout in layouts:
         adapters = [inventory.adapters[slot.param] for slot in layout.slots]
         specs = [inventory.specs[slot.param] for slot in layout.slots]
@@ -44,19 +47,26 @@ def build_program(
         flat_params = FlatParams(layout, adapters, specs, shared.get(layout))
         named = planner.residence(specs[0]).bucket or layout.weights.bucket
         cls: type[OptimizedBucket] = pkgutil.resolve_name(named) if named else OptimizedBucket
-        store = (RowStore if layout.row_wise else Store)(
-            layout, adapters, flat_params.flat, context.holders(layout.spread), cls.weights
+        store = (MatrixStore if specs[0].cost else RowStore if layout.row_wise else Store)(
+            layout, adapters, specs, flat_params.flat, context.holders(layout.spread), cls.weights
         )
         original, fused = inventory.optimizers[layout.optimizer], False
         optimizer: BucketOptimizer
         if specs[0].states is None:
-            clone = _clone(original, planner.habits[layout.optimizer], clones, context.chain.policy.in_parts)
-            optimizer = GenericBucketOptimizer(store, specs, context, clone)
+            habits, in_parts = planner.habits[layout.optimizer], planner.in_parts(inventory, layout.optimizer)
+            clone = _clone(original, habits, clones, in_parts)
+            optimizer = (JointOptimizer if specs[0].joint else GenericBucketOptimizer)(
+                store, specs, context, clone
+            )
+        elif specs[0].cost:
+            optimizer = MatrixOptimizer(store, specs, context, planner.kernel(original, specs[0]), [])
         else:
             kernel = planner.kernel(original, specs[0])
             # A rank that updates in step() expects its weights to stay as they are until then.
             fused = layout in shared and kernel.fuses and not (context.schedule.staggered or layout.row_wise)
             optimizer = _known(layout)(store, specs, context, kernel, shared[layout].others if fused else [])
+        if layout.spread and layout.computers:
+            optimizer.join(teams[layout.spread])
         made[layout] = bucket = cls(flat_params, optimizer, fused)
         new.append(bucket)
     _rehearse(context, [made[layout] for layout in layouts])
@@ -64,6 +74,16 @@ def build_program(
         owner = inventory.optimizers.index(clone.original)
         clone.groups = [group for group, other in enumerate(inventory.owners) if other == owner]
     return Program([made[layout] for layout in plan._buckets], clones, context.rank), new
+
+
+def _teams(context: RankContext, inventory: Inventory, layouts: Sequence[BucketPlan]) -> dict[Spread, Team]:
+    """Collective. For the buckets whose tensors have to be brought together."""
+    spreads = list(dict.fromkeys(one.spread for one in layouts if one.spread and one.computers))
+    pairs = zip(inventory.specs, inventory.adapters, strict=True)
+    own = {spec.name: (adapter.origin, spec.shape) for spec, adapter in pairs if spec.joint}
+    regions = context.control.exchange(own, "the other ranks' parts") if spreads else []
+    policy = context.chain.policy
+    return {one: Team(context, one, matrices.team(one, policy, context.rank), regions) for one in spreads}
 
 
 def _known(layout: BucketPlan) -> type[KernelBucketOptimizer]:

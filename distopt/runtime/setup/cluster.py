@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from distopt import kernels
 from distopt._compat.distributed import nccl_options, timeout_of
-from distopt._compat.ops import current_device_in_use
+from distopt._compat.ops import current_device_in_use, has_fast_bfloat16
 from distopt.errors import StrategyError
 from distopt.plan import ITEM_BYTES
 from distopt.strategy import Place
@@ -93,7 +93,8 @@ class Machine:
     def here(cls, device: torch.device) -> "Machine":
         processor: Any
         if device.type == "cpu":
-            processor = (platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
+            features = torch.backends.cpu.get_cpu_capability(), has_fast_bfloat16()
+            processor = (platform.machine(), *features, torch.get_num_threads())
         else:
             processor = getattr(torch.get_device_module(device), "get_device_name", str)(device)
         usable = usable_kernels(device)

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from distopt._compat.dtensor import is_dtensor, local_tensor
 from distopt.errors import DistoptError, StrategyError
+from distopt.functional.known import rule_for
 from distopt.functional.rowwise_update import require_rows
-from distopt.functional.rules import Rule, rule_for
+from distopt.functional.rules import Granularity, Rule
 from distopt.kernels.interface import is_zero
 from distopt.meta import Chain
 from distopt.meta.stage import ParamGroup
@@ -288,12 +289,16 @@ class Inventory:
             values, optimizer = self.groups[group], self.optimizers[self.owners[group]]
             facts.update(optimizer=self.owners[group], group=group, states=None)
             facts["rows_only"] = table and (rule is not None or type(optimizer) is torch.optim.SparseAdam)
+            spread = self.layout.spread(name, param)
+            facts["joint"] = rule is None and spread is not None and spread.count > 1
             if rule is not None:
                 rule.validate(values)
                 facts["states"] = len(rule.state(values))
                 if rule.row_wise:
                     require_rows(name, param)
                     facts["row_wise"] = True
+                elif rule.granularity is Granularity.MATRIX:
+                    facts |= self._of_matrices(name, param, rule.options(values), table)
                 elif table and not self._updates_rows(name, rule, values):
                     facts.update(sparse=False, rows_only=False)
                 if own_state_format(optimizer) and param.dtype.to_real() == torch.float64:
@@ -316,6 +321,21 @@ class Inventory:
             dtensor=is_dtensor(param),
             **facts,
         )
+
+    def _of_matrices(self, name: str, param: Any, options: Any, table: bool) -> dict[str, Any]:
+        if table or param.is_complex():
+            kind = "has sparse gradients" if table else "is complex"
+            raise StrategyError(f"{name} {kind}, which Muon does not take. Give it to another optimizer.")
+        try:
+            cost, dims = options.operations(param.shape), options.row_dims(param.ndim)
+        except DistoptError as error:
+            raise StrategyError(f"{name}: {error}") from None
+        spread = self.layout.spread(name, param)
+        parts = spread.count if spread else 1
+        # A stack that is cut between its matrices needs no other rank.
+        joint = parts > 1 and any(getattr(one, "dim", -1) >= dims - 1 for one in param.placements)
+        facts = {"cost": max(1, cost if joint else cost // parts), "joint": joint, "row_dims": dims}
+        return facts | {"states": 1, "row_states": int(options.row_beta is not None)}
 
     def _updates_rows(self, name: str, rule: Rule, group: dict[str, Any]) -> bool:
         options, trust = rule.options(group), rule.trust(group)

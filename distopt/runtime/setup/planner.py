@@ -1,6 +1,7 @@
 """From a checked model and chain to a plan, and the kernel for each bucket."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from distopt import kernels
 from distopt._compat.dispatch import traps_work
 from distopt.errors import DistoptError
-from distopt.functional.rules import rule_for
+from distopt.functional.known import rule_for
 from distopt.kernels.builders import needs_trial
 from distopt.kernels.compact import Storage
 from distopt.kernels.interface import Kernel
@@ -32,6 +33,7 @@ from distopt.transport import Control, choose
 # Measured on a CPU: smaller buckets cost time per bucket, and larger ones memory. Elsewhere, DDP's size.
 _AUTO_BUCKET_MB = {"cpu": 8.0}
 _ACCELERATOR_BUCKET_MB = 25.0
+_NAMED = 16
 
 
 @dataclass(frozen=True)
@@ -65,20 +67,21 @@ class Planner:
         """One rank that takes whole steps runs any optimizer as it is, and so has nothing to find out."""
         policy, probes = self.chain.policy, {}
         for index, optimizer in enumerate(inventory.optimizers):
-            if rule_for(optimizer) is None and not any(s.dtensor for _, s in inventory.members(index)):
+            if rule_for(optimizer) is None:
                 unknown_optimizers.require_wrappable(optimizer, policy)
                 probes[index] = Probe(optimizer, inventory.members(index), policy.columns)
         matters = policy.ownership.size > 1 or policy.in_parts
         habits = {index: probe.habits if matters else Habits() for index, probe in probes.items()}
         return replace(self, probes=probes, habits=habits)
 
-    def with_all_findings(self, control: Control, inventory: Inventory) -> "Planner":
+    def in_parts(self, inventory: Inventory, optimizer: int) -> bool:
+        """Whether its step sees less than all of its parameters."""
+        return self.chain.policy.in_parts or any(spec.joint for _, spec in inventory.members(optimizer))
+
+    def with_all_findings(self, control: Control) -> "Planner":
         """Collective. All ranks go by what any of their probes has found."""
         everyone = control.exchange(self.habits, "all ranks to try their optimizers") if self.habits else []
         habits = {index: unknown_optimizers.merge([own[index] for own in everyone]) for index in self.habits}
-        for index, found in habits.items():
-            if warning := unknown_optimizers.warning(inventory.optimizers[index], found, self.chain.policy):
-                self.chain.job.warnings.append(warning)
         return replace(self, habits=habits)
 
     def after_trials(self, control: Control, inventory: Inventory) -> "Planner":
@@ -89,7 +92,7 @@ class Planner:
         wanted, usable = self.chain.job.settings[self.rank].kernel, {}
         for dtype, names in self.machines[self.rank].kernels.items():
             best: str = wanted
-            on_device = (s for s in inventory.specs if s.states is not None and not self._on_host(s))
+            on_device = (s for s in inventory.specs if not (s.whole or self._on_host(s)))
             storages = {self._storage(spec) for spec in on_device if spec.dtype == dtype}
             if wanted == "auto" and storages:
                 chosen = {
@@ -141,8 +144,8 @@ class Planner:
         if chain.policy.ownership.size > 1:
             inventory.require_untouched_by_forward()
         self._check_unknown(inventory)
-        notes = [*inventory.notes, *self.notes]
-        on_kernels = (spec for spec in workload.optimized if spec.states is not None and not spec.row_wise)
+        notes = [*_who_takes_what(inventory), *inventory.notes, *self.notes]
+        on_kernels = (spec for spec in workload.optimized if not (spec.whole or spec.row_wise))
         known = {(s.optimizer or 0, s.dtype, self._on_host(s), str(self._storage(s))): s for s in on_kernels}
         chosen = [
             (self.kernel(inventory.optimizers[key[0]], spec), spec) for key, spec in sorted(known.items())
@@ -177,7 +180,8 @@ class Planner:
 
         setting = Setting(size * 2**20, self.transport, self.backend, all(one.widens for one, _ in chosen))
         for index, habits in self.habits.items():
-            notes.append(unknown_optimizers.note(inventory.optimizers[index], habits, chain.policy))
+            optimizer, in_parts = inventory.optimizers[index], self.in_parts(inventory, index)
+            notes.append(unknown_optimizers.note(optimizer, habits, chain.policy, in_parts))
         return Plan(specs, chain.policy, setting, ranks, heading, all_notes)
 
     def _check_unknown(self, inventory: Inventory) -> None:
@@ -185,7 +189,18 @@ class Planner:
         for index, habits in self.habits.items():
             optimizer, specs = inventory.optimizers[index], [spec for _, spec in inventory.members(index)]
             unknown_optimizers.require_wrappable(optimizer, policy)  # A group may have been added.
-            unknown_optimizers.require_served(optimizer, habits, specs, policy, threaded)
+            unknown_optimizers.require_served(
+                optimizer, habits, specs, policy, self.in_parts(inventory, index), threaded
+            )
+
+
+def _who_takes_what(inventory: Inventory) -> Iterator[str]:
+    """Names that differ only in their numbers are listed once."""
+    for index, optimizer in enumerate(inventory.optimizers if len(inventory.optimizers) > 1 else ()):
+        specs = [spec for _, spec in inventory.members(index)]
+        names = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", spec.name) for spec in specs))
+        listed = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+        yield f"{type(optimizer).__name__} takes {sum(spec.numel for spec in specs):,} elements: {listed}."
 
 
 def make_planner(

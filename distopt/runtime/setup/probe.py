@@ -55,7 +55,7 @@ def same(first: Any, second: Any) -> bool:
 def _outcomes(trial: TrialOptimizer, position: int) -> dict[tuple[str, Any], Any]:
     """All that its steps have done for one tensor."""
     dummy, param = trial.dummies[position], trial.params[position]
-    group, state = trial.optimizer.param_groups[dummy.group], trial.optimizer.state[param]
+    group, state = trial.groups[dummy.group], trial.optimizer.state[param]
     outcomes = {("tensor", key): value for key, value in state.items()} | {("tensor", None): param.data}
     outcomes |= {("group", key): value for key, value in copy_group(group).items()}
     return outcomes
@@ -93,6 +93,7 @@ class Probe:
         self._optimizer, self._members, self._columns = optimizer, members, columns
         self._working: Sequence[Dummy] = ()
         """Those on which a copy has run."""
+        self._empty_groups = True
 
     def _choices(self) -> Iterator[list[Dummy]]:
         """From the cheapest to the most like the real ones."""
@@ -102,7 +103,7 @@ class Probe:
         specs = {id(param): spec for param, spec in self._members}
         listed = [p for group in self._optimizer.param_groups for p in group["params"] if id(p) in specs]
         first = [(param, specs[id(param)]) for param in listed[:_MOST_TENSORS]]
-        if all(spec.numel <= _MOST_REAL_NUMEL for _, spec in first):
+        if all(param.numel() <= _MOST_REAL_NUMEL for param, _ in first):
             yield self._dummies(first, real=True)
 
     @cached_property
@@ -113,9 +114,9 @@ class Probe:
     def _smallest(self, most: float) -> list[tuple[Tensor, ParamSpec]]:
         """Two of each group and number of dimensions."""
         chosen, taken = [], Counter[tuple[int, int]]()
-        for param, spec in sorted(self._members, key=lambda pair: (pair[1].frozen, pair[1].numel)):
+        for param, spec in sorted(self._members, key=lambda pair: (pair[1].frozen, pair[0].numel())):
             kind = self._groups[id(param)], param.ndim
-            if taken[kind] < 2 and 0 < spec.numel <= most:
+            if taken[kind] < 2 and 0 < param.numel() <= most:
                 taken[kind] += 1
                 chosen.append((param, spec))
         if len(chosen) > _MOST_TENSORS:
@@ -125,12 +126,14 @@ class Probe:
     def _dummies(self, chosen: Sequence[tuple[Tensor, ParamSpec]], real: bool) -> list[Dummy]:
         dummies = []
         for number, (param, spec) in enumerate(chosen):
-            shape = spec.shape if real else tuple(min(side, _LONGEST_SIDE) for side in spec.shape)
+            shape = tuple(side if real else min(side, _LONGEST_SIDE) for side in param.shape)
             dtype = (
                 param.dtype if param.is_complex() else getattr(torch, self._columns.state_dtype(spec.dtype))
             )
             device = torch.device("cpu") if param.is_meta else param.device
-            state = self._optimizer.state.get(param, {}) if real and not param.is_meta else {}
+            state = (
+                self._optimizer.state.get(param, {}) if real and not (param.is_meta or spec.dtensor) else {}
+            )
             group = self._groups[id(param)]
             dummies.append(Dummy(param, spec.name, number, group, shape, dtype, device, spec.sparse, state))
         return dummies
@@ -152,11 +155,29 @@ class Probe:
         return habits
 
     def _trained(self, dummies: Sequence[Dummy], **options: Any) -> TrialOptimizer:
-        return TrialOptimizer(self._optimizer, dummies).train(**options)
+        return TrialOptimizer(self._optimizer, dummies, self._empty_groups).train(**options)
+
+    def _takes_empty_groups(self, dummies: Sequence[Dummy]) -> bool:
+        """A rank may own no tensor of a group. True also if it fails either way."""
+        for empty in (True, False):
+            with contextlib.suppress(Exception):
+                trial = TrialOptimizer(self._optimizer, dummies, empty)
+                groups = trial.optimizer.param_groups
+                groups += [
+                    groups[0] | {key: [] for key in {"params", "param_names"} & groups[0].keys()}
+                ] * empty
+                trial.train(1)
+                return empty
+        return True
 
     def _examine(self, dummies: Sequence[Dummy]) -> Habits:
+        self._empty_groups = self._takes_empty_groups(dummies)
         together = self._trained(dummies)
-        habits = Habits(draws=frozenset(together.draws), draws_unseen=together.draws_unseen)
+        habits = Habits(
+            draws=frozenset(together.draws),
+            draws_unseen=together.draws_unseen,
+            no_empty_groups=not self._empty_groups,
+        )
         self._working = dummies
         if together.draws_unseen:
             return habits._replace(unchecked="its random numbers hide what else it does")

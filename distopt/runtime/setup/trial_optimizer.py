@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from distopt._compat import storage
 from distopt._compat.dispatch import Draws
 from distopt._compat.distributed import step_without_hooks
+from distopt._compat.dtensor import local_tensor
 from distopt.runtime.buckets.optimizer_attributes import attributes, translate
 from distopt.runtime.core import noise
 from distopt.runtime.core.hyperparams import copy_group
@@ -55,8 +56,8 @@ class Dummy(NamedTuple):
 class TrialOptimizer:
     """Nothing that it does reaches the original, the model, a global generator or another rank."""
 
-    def __init__(self, original: Optimizer, dummies: Sequence[Dummy]) -> None:
-        self.dummies = dummies
+    def __init__(self, original: Optimizer, dummies: Sequence[Dummy], empty_groups: bool) -> None:
+        self.dummies, self._empty_groups = dummies, empty_groups
         self.params = [nn.Parameter((one.values() / 64).to(one.device, one.dtype)) for one in dummies]
         self.draws: set[str] = set()
         self.draws_unseen = False
@@ -80,14 +81,15 @@ class TrialOptimizer:
         self.set_groups(original.param_groups)
 
     def set_groups(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        self.optimizer.param_groups = []
+        self.optimizer.param_groups, self.groups = [], {}
         for index, group in enumerate(groups):
             own = [pair for pair in zip(self.dummies, self.params, strict=True) if pair[0].group == index]
             values = {key: copy.copy(value) for key, value in copy_group(group).items()}
             values["params"] = [param for _, param in own]
             if "param_names" in group:
                 values["param_names"] = [dummy.name for dummy, _ in own]
-            self.optimizer.param_groups.append(values)
+            if own or self._empty_groups:
+                self.optimizer.param_groups.append(self.groups.setdefault(index, values))
 
     def train(self, steps: int = STEPS, /, **options: Any) -> "TrialOptimizer":
         for group in self.optimizer.param_groups:
@@ -121,7 +123,11 @@ class TrialOptimizer:
             return torch.Generator(device).manual_seed(seed)
 
         groups = self._original.param_groups
-        real = {storage.handle(param.untyped_storage()) for group in groups for param in group["params"]}
+        real = {
+            storage.handle(local_tensor(param).untyped_storage())
+            for group in groups
+            for param in group["params"]
+        }
         has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
         def check(operator: Any, tensors: list[Tensor]) -> None:

@@ -10,12 +10,13 @@ from distopt.errors import StrategyError
 from distopt.plan import ParamSpec, Policy
 from distopt.runtime.buckets.optimizer_clone import Habits
 
+VOUCHED = "distopt_independent"
 _WHOLE = "Use a strategy without `sharded` and `overlap`, in which its step() sees all parameters"
 
 
 def merge(everyone: Sequence[Habits]) -> Habits:
     """What any rank has found."""
-    coupled, in_groups, communicates, draws, unseen, unchecked = zip(*everyone, strict=True)
+    coupled, in_groups, communicates, draws, unseen, unchecked, no_empty_groups = zip(*everyone, strict=True)
     return Habits(
         any(coupled),
         any(in_groups),
@@ -23,6 +24,7 @@ def merge(everyone: Sequence[Habits]) -> Habits:
         frozenset().union(*draws),
         any(unseen),
         next(filter(None, unchecked), None),
+        any(no_empty_groups),
     )
 
 
@@ -53,26 +55,33 @@ def require_wrappable(optimizer: Optimizer, policy: Policy) -> None:
 
 
 def require_served(
-    optimizer: Optimizer, habits: Habits, specs: Sequence[ParamSpec], policy: Policy, threaded: bool
+    optimizer: Optimizer,
+    habits: Habits,
+    specs: Sequence[ParamSpec],
+    policy: Policy,
+    in_parts: bool,
+    threaded: bool,
 ) -> None:
     """`threaded` says that under `overlap`, the update has a thread of its own."""
     whole = _WHOLE
     if (spread := policy.split.by_stage) is not None:
         whole = whole.replace("`sharded`", f"{spread.cause.value}, `sharded`")
+    if joint := next((spec.name for spec in specs if spec.joint), None):
+        whole = f"Keep its parameters whole, which {joint} is not. {whole}"
     if policy.ownership.sharded and len(policy.ownership.mirrors) == policy.ownership.size:
         whole += ", on ranks with one kind of processor, thread count and torch version"
     coupling = "its update of one tensor depends on the other tensors that it sees"
     clips = any(group.get("max_grad_norm") for group in optimizer.param_groups)
-    if clips and policy.in_parts and (habits.coupled or habits.unchecked):
+    if clips and in_parts and (habits.coupled or habits.unchecked):
         why = "`max_grad_norm` is a norm of all gradients at once. Set it to None, and use `clip`"
         why += ", with `overlap: {into: forward}`" if policy.schedule.fixed_in_backward else ""
-    elif habits.communicates and policy.in_parts and policy.ownership.size > 1:
+    elif habits.communicates and in_parts and policy.ownership.size > 1:
         why = (
             f"it shares out its own work, over torch.distributed. Use its variant for one device. Or: {whole}"
         )
-    elif habits.coupled and policy.in_parts:
+    elif habits.coupled and in_parts:
         why = f"{coupling}, and this strategy would show it only some at a time. {whole}"
-    elif habits.in_groups and policy.ownership.sharded:
+    elif habits.in_groups and (policy.ownership.sharded or joint):
         why = f"its groups hold values from the tensors that it sees, which would differ by rank. {whole}"
     elif habits.in_groups and policy.ownership.drifts and policy.ownership.size > 1:
         why = "its groups hold values from the gradients, which would differ by rank. Remove `local_sgd`"
@@ -84,6 +93,13 @@ def require_served(
             f"it draws from the global generator of {sources}, in a way that would race with the model's "
             "own draws. Use a strategy without `overlap`"
         )
+    elif in_parts and (habits.unchecked or habits.in_groups) and not getattr(optimizer, VOUCHED, False):
+        doubt = habits.unchecked or "its groups hold values from the tensors that it sees"
+        why = (
+            "this strategy is only right if it treats each parameter by itself, and that could not be "
+            f"checked, because {doubt}. If you know that it does, set `{VOUCHED} = True` on it or on its "
+            f"class. Or: {whole}"
+        )
     else:
         return
     raise _refusal(optimizer, why)
@@ -93,28 +109,16 @@ def _refusal(optimizer: Optimizer, why: str) -> StrategyError:
     return StrategyError(f"{type(optimizer).__name__} cannot be wrapped like this: {why}.")
 
 
-def warning(optimizer: Optimizer, habits: Habits, policy: Policy) -> str | None:
-    if not policy.in_parts or not (habits.unchecked or habits.in_groups):
-        return None
-    doubt = habits.unchecked or "its groups hold values from the tensors that it sees"
-    return (
-        f"This strategy is only right if {type(optimizer).__name__} treats each parameter by itself. That "
-        f"could not be checked, because {doubt}. If in doubt: {_WHOLE}."
-    )
-
-
-def note(optimizer: Optimizer, habits: Habits, policy: Policy) -> str:
+def note(optimizer: Optimizer, habits: Habits, policy: Policy, in_parts: bool) -> str:
     assumptions = ["needs no closure"]
     if habits.unchecked:
-        assumptions.insert(
-            0, "treats each parameter by itself" if policy.in_parts else "is the same on all ranks"
-        )
+        assumptions.insert(0, "treats each parameter by itself" if in_parts else "is the same on all ranks")
     text = (
         f"distopt does not know {type(optimizer).__name__}, so it runs that optimizer's own step() on whole "
         f"tensors, and assumes that it {', and '.join(assumptions)}. "
     )
     if habits.unchecked:
         text += f"That could not be checked, because {habits.unchecked}. "
-    if habits.draws and (policy.in_parts or policy.ownership.drifts):
+    if habits.draws and (in_parts or policy.ownership.drifts):
         text += "Its noise depends on the sharding and the bucket size. "
     return text + "Its own state is not in the figures above."

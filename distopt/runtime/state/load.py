@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from distopt.errors import CheckpointError
-from distopt.functional.rules import Rule
+from distopt.functional.rules import MomentumRule, Rule
+from distopt.kernels.muon import ROW_VARIANCE
 from distopt.meta import STAGE_STATE
 from distopt.plan import MASTER
 from distopt.runtime.buckets.store import Entry
@@ -66,7 +67,13 @@ def _unpacked(state: ParamState, entry: Entry) -> Entry:
     if packed is None or entry.keys() - STAGE_STATE:
         return entry
     if isinstance(packed, str):
-        if state.extent.stop:
+        if state.extent.stop and state.spec.cost:
+            raise CheckpointError(
+                f"The state of {name} is in another rank's shard, since an earlier release has dealt Muon's "
+                "matrices differently. Load the shards once into a subclass, `class Old(torch.optim.Muon): "
+                "pass`, which is dealt as before. Then save its state_dict(), which loads anywhere."
+            )
+        if state.present if state.spec.joint else state.extent.stop:
             raise _not_ours(name)
         return entry
     return entry | packed[1]
@@ -77,7 +84,7 @@ def _for_rule(rule: Rule, name: str, entry: Entry, flat: set[str]) -> Entry:
     tensors = [
         key for key, value in entry.items() if isinstance(value, Tensor) and key not in ("step", *STAGE_STATE)
     ]
-    needed = flat - {*STAGE_STATE, "max_exp_avg_sq"}
+    needed = flat - {*STAGE_STATE, "max_exp_avg_sq", ROW_VARIANCE}
     # SGD keeps its buffer while a scheduler holds the momentum at 0.
     if tensors and not (needed.issubset(tensors) if needed else tensors == [MOMENTUM]):
         raise CheckpointError(
@@ -85,7 +92,7 @@ def _for_rule(rule: Rule, name: str, entry: Entry, flat: set[str]) -> Entry:
             "options. Load it into the kind of optimizer that saved it."
         )
     buffer = entry.get(MOMENTUM)
-    if rule.name == "sgd" and isinstance(buffer, Tensor) and not entry["step"]:
+    if isinstance(rule, MomentumRule) and isinstance(buffer, Tensor) and not entry["step"]:
         # torch's SGD does not count, so a count that has passed through it is stale.
         entry["step"] += (buffer.local if isinstance(buffer, Shard) else buffer).any().to(entry["step"])
     return entry

@@ -89,6 +89,11 @@ class MethodCall:
         effect = self._probe.effect(action, [self._groups[i] for i in clones[0].groups], clones[0].counters())
         if effect.needs_all and clones[0].in_parts:
             raise self._needs_all()
+        if effect.moves_weights and any(member.team for member in self._members):
+            raise DistoptError(
+                f"{self._label} may move weights, and of a DTensor it would see none. Keep those parameters "
+                "whole, as FSDP's ignored_params does, or use another optimizer."
+            )
         # If it moves weights, the ranks meet first, and so none is reading.
         alone = effect.changes_state and not effect.moves_weights
         rewriting = self._context.shelf.rewriting() if alone else contextlib.nullcontext()
@@ -154,7 +159,9 @@ class MethodCall:
 def _with_gradients(member: GenericBucketOptimizer) -> Iterator[torch.Tensor]:
     """The stand-ins, each with what its parameter has in `.grad`."""
     for param, stand_in, _, _ in member.pairs():
-        if isinstance(grad := param.grad, ConsumedGrad):
+        if member.team is not None:
+            pass  # Only one rank has this stand-in, and no other would take part in a fetch of its weight.
+        elif isinstance(grad := param.grad, ConsumedGrad):
             stand_in.grad = grad.data if grad.dtype == stand_in.dtype else grad.to(stand_in.dtype)
         elif grad is not None:
             stand_in.grad = grad.to(stand_in.dtype)

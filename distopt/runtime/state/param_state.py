@@ -34,7 +34,7 @@ class ParamState:
         self.extent = self._store.extent(slot)
         """What this rank has state for."""
         self._width = 1
-        self.present = self._store.has(slot)
+        self.present = bucket.optimizer.keeps(slot)
         self.spread, self._holders = self.spec.spread, bucket.holders
         self.frame = (
             (self.adapter.origin, tuple(self.param.shape)) if self.spread and self.spread.cut else None
@@ -63,6 +63,7 @@ class ParamState:
             extent,
             self.spec.row_width,
         )
+        other.frame = self.frame and (adapter.origin, tuple(adapter.param.shape))
         return other
 
     def entry(self) -> Entry:
@@ -84,7 +85,7 @@ class ParamState:
 
     def owned(self) -> tuple[int, int]:
         """The range that this rank owns. If there is none, it may end before it starts."""
-        low, high = parts.owned(self._bucket, self._slot)
+        low, high = (0, 0) if self.adapter.repeats else parts.owned(self._bucket, self._slot)
         return low // self._width, high // self._width
 
     def own_range(self, whole: Tensor) -> Tensor:
@@ -93,7 +94,7 @@ class ParamState:
     def like_whole(self, real: torch.dtype) -> Tensor:
         """A meta tensor like all of one of the flat tensors, if this rank's reals have that dtype."""
         dtype = real.to_complex() if self.adapter.complex else real
-        if self.frame and self._width == 1:
+        if self.frame:
             return torch.empty(self.frame[1], dtype=dtype, device="meta")
         return torch.empty_like(self.adapter.like, dtype=dtype)
 
@@ -110,6 +111,8 @@ class ParamState:
 
     def writes(self) -> bool:
         """Whether this rank is the one to save what is never cut. Only mirrors keep an empty parameter's."""
+        if (gives := self._bucket.optimizer.gives(self._slot)) is not None:
+            return gives
         low, high = self.owned()
         return (
             low < high

@@ -14,6 +14,7 @@ from torch import Tensor
 from distopt._compat.dtensor import is_dtensor
 from distopt.functional.rules import Rule
 from distopt.kernels.coded import plain
+from distopt.kernels.muon import ROW_VARIANCE
 from distopt.meta import STAGE_STATE
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.tensors import with_own_storage
@@ -32,7 +33,8 @@ def whole_entry(
     if rule is None or not entry:
         # An optimizer makes its state only where the entry is empty.
         idle = entry.keys() <= STAGE_STATE and all(
-            torch.equal(x, param.detach().to(x)) or x.isnan().all() for x in entry.values()
+            x.isnan().all() or (not is_dtensor(param) and torch.equal(x, param.detach().to(x)))
+            for x in entry.values()
         )
         return {} if idle else entry
     entry["step"] = entry["step"].to("cpu", copy=True)
@@ -40,7 +42,7 @@ def whole_entry(
     if missing:
         # A frozen parameter has no state yet. torch's Adagrad expects one; the others make it when needed.
         if rule.name != "adagrad":
-            return {}
+            return rule.export_state(entry, counted) if missing.keys() == {ROW_VARIANCE} else {}
         value = {name: complex(fill, fill) if param.is_complex() else fill for name, fill in missing.items()}
         entry |= {name: _full_like(param, fill) for name, fill in value.items()}
     return rule.export_state(entry, counted)

@@ -44,6 +44,8 @@ class Updates:
             if not updated:
                 passage.edit()
             self._steps.append(iter(()) if updated else passage.updating())
+        self._twice = deque(i for i, one in enumerate(self._passages) if one.bucket.optimizer.pauses > 1)
+        self._last_resumed = -1
         if not updated:
             count(self._passages, args)
 
@@ -87,9 +89,13 @@ class Updates:
 
     def _advance(self, chosen: slice, land: int | None) -> None:
         """Update these buckets and start their gathers. Then wait for that many of the oldest, or for all."""
-        for passage, steps in zip(self._passages[chosen], self._steps[chosen], strict=True):
-            complete(steps)
-            self._gathers.append(passage.gather())
+        for index in range(len(self._passages))[chosen]:
+            # What a bucket sends back after its first pause travels while the next such bucket computes.
+            while self._twice and self._last_resumed <= index:
+                next(self._steps[following := self._twice.popleft()], None)
+                self._last_resumed = following
+            complete(self._steps[index])
+            self._gathers.append(self._passages[index].gather())
         for _ in range(len(self._gathers) if land is None else land):
             if (gather := self._gathers.popleft()) is not None:
                 with self._context.waiting(), phase("gather"):
