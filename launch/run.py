@@ -49,6 +49,7 @@ INSTALLS = {
         ["--no-deps", "timm"],
         ["--no-deps", "--target", OLD_RELEASES_FOLDER, *OLD_RELEASES],
         ["--no-deps", "--target", DEEPSPEED_FOLDER, *DEEPSPEED],
+        ["--no-deps", "--target", ".venv/bitsandbytes", "bitsandbytes"],  # For the same reason.
     ],
 }
 

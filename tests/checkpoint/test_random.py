@@ -20,10 +20,12 @@ from tests.ranks import each_device, rank, run
 from tests.runtime.draws import next_draw
 from tests.runtime.oracle import OPTIMIZERS, possible_here
 from tests.runtime.test_random import Drawn
+from tests.split.test_muon import beside_adamw
 
 DRAWS = int(os.environ.get("DISTOPT_DRAWS", 12))
 MAKE = OPTIMIZERS | {
     "rmsprop": lambda params: torch.optim.RMSprop(params, lr=0.01),
+    "muon": beside_adamw(lambda params: distopt.optim.Muon(params, row_beta=0.9)),
     "row-wise": lambda params: distopt.optim.RowWiseAdagrad(params, lr=0.05),
 }
 MORE = [
@@ -69,7 +71,15 @@ def whole(model, optimizer):
 
 def assert_same_state(ours, theirs, exact):
     for key, entry in theirs.items():
-        for field in entry.keys() & {"step", "exp_avg", "exp_avg_sq", "sum", "momentum_buffer", "square_avg"}:
+        for field in entry.keys() & {
+            "step",
+            "exp_avg",
+            "exp_avg_sq",
+            "sum",
+            "momentum_buffer",
+            "square_avg",
+            "row_variance",
+        }:
             if field == "step" and field not in ours[key]:
                 continue  # SGD has a count only beside 8-bit state.
             got, saved = ours[key][field].cpu(), entry[field].cpu()

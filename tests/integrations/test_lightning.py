@@ -29,6 +29,7 @@ from tests.integrations.lightning_runs import (
     under_ddp,
 )
 from tests.launch.commands import ROOT
+from tests.optim.muon_formula import AsOne
 from tests.ranks import on_ranks, rank
 from tests.runtime.oracle import (
     FAST,
@@ -279,6 +280,23 @@ class Bare(Regression):
 def test_the_strategy_builds_the_optimizer():
     block = {"optimizer": {"name": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
     assert_same_weights(fitted(OVERLAP | block, Bare()), under_ddp())
+
+
+@on_ranks(2)
+def test_it_builds_muon_too():
+    block = {
+        "optimizer": {"name": "muon", "lr": 0.02, "ns_dtype": "fp64", "rest": {"name": "sgd", "lr": 0.05}}
+    }
+
+    class ByHand(Regression):
+        def configure_optimizers(self):
+            hidden = {p for name, p in self.named_parameters() if p.ndim == 2 and "head" not in name}
+            muon, rest = ([p for p in self.parameters() if (p in hidden) == own] for own in (True, False))
+            return AsOne(
+                distopt.optim.Muon(muon, lr=0.02, ns_dtype=torch.float64), torch.optim.SGD(rest, lr=0.05)
+            )
+
+    assert_same_weights(fitted(STAGE_2 | block, Bare()), fitted(None, ByHand()))
 
 
 @on_ranks(2)

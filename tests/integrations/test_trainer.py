@@ -28,6 +28,7 @@ from tests.integrations.huggingface import (
     trainer,
     weights_of,
 )
+from tests.optim.muon_formula import AsOne
 from tests.ranks import on_ranks, rank, run
 
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01}
@@ -287,3 +288,24 @@ def test_contradictions_are_refused_with_the_remedy(tmp_path):
     arguments.deepspeed = "zero.json"  # The constructor would start DeepSpeed.
     with pytest.raises(distopt.StrategyError, match="DeepSpeed is on"):
         DistoptTrainer(tiny_model(), arguments)
+
+
+@on_ranks(2)
+@in_launch
+def test_muon_comes_from_the_strategy_and_resumes(tmp_path):
+    model, strategy = tiny_model(), FORWARD | {"optimizer": {"name": "muon", "ns_dtype": "fp64"}}
+    hidden = [p for p in model.model.layers.parameters() if p.ndim == 2]
+    gains = {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0}
+    plain = AsOne(
+        distopt.optim.Muon(hidden, lr=0.01, ns_dtype=torch.float64),
+        torch.optim.AdamW([{"params": [model.lm_head.weight]}, gains], lr=0.01, eps=1e-4, weight_decay=0.1),
+    )
+    options = {"learning_rate": 0.01, "adam_epsilon": 1e-4}
+    expected = train(trainer(tmp_path, STOCK, model, {"optimizers": (plain, None)}, **options))
+    first = train(trainer(tmp_path, strategy, **options, **SAVING))
+    first.assert_close(expected, 1e-4)
+    train(trainer(tmp_path, strategy, **options, **SAVING), tmp_path / "checkpoint-2").assert_close(
+        first, 1e-6
+    )
+    with pytest.raises(distopt.StrategyError, match="given an optimizer as well"):
+        train(trainer(tmp_path, strategy, model, {"optimizers": (plain, None)}))

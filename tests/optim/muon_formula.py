@@ -63,3 +63,20 @@ class Formula(torch.optim.Optimizer):
         return x * (
             0.2 * max(rows, columns) ** 0.5 if group.get("adjust_lr_fn") else max(1, rows / columns) ** 0.5
         )
+
+
+class AsOne(torch.optim.Optimizer):
+    """Two optimizers, for a framework that takes one."""
+
+    def __init__(self, *parts):
+        super().__init__([{"params": []}], {})
+        self.parts, self.param_groups = parts, [group for part in parts for group in part.param_groups]
+
+    def load_state_dict(self, state_dict):
+        pass  # Accelerate's round trip would replace the groups.
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        for part in self.parts:
+            part.step()
+        return loss

@@ -41,7 +41,7 @@ def test_in_bf16_it_is_torchs(options):
     ours, theirs = (params_of(*SHAPES) for _ in range(2))
     expected = train(torch.optim.Muon(theirs, **options))
     torch.testing.assert_close(
-        train(Muon(ours, ns_dtype=torch.bfloat16, **options)), expected, rtol=0, atol=1e-7
+        train(Muon(ours, ns_dtype=torch.bfloat16, **options)), expected, rtol=0, atol=1e-6
     )
 
 

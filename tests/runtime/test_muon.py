@@ -1,6 +1,7 @@
 """Muon in the chain, from a strategy's block, and in the plan."""
 
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -8,7 +9,11 @@ import torch
 from torch import nn
 
 import distopt
+from distopt.kernels.orthogonal import operations
+from distopt.meta import Chain
 from distopt.optim import Muon
+from distopt.plan import ParamSpec, Plan, Setting
+from distopt.strategy import resolve_world
 from tests.checkpoint.runs import assert_identical
 from tests.optim.test_muon import TORCHS
 from tests.places import own_device
@@ -91,7 +96,9 @@ def test_compact_forms_stay_near_fp32_and_a_skip_changes_nothing(storage, tmp_pa
     expected, (weights, state) = train(*plain, range(3))[0], train(*ours, range(3))
     error = ((weights - expected).norm() / (expected - before).norm()).item()
     assert error < (1e-4 if storage in ("masters", "packed") else 0.05)
-    assert_identical(train(*ours, [9], torch.nan)[1], state)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipped an update")
+        assert_identical(train(*ours, [9], torch.nan)[1], state)
     distopt.load(distopt.save(tmp_path, *ours), *resumed)
     assert_identical(train(*resumed, [3]), train(*ours, [3]))
 
@@ -203,25 +210,16 @@ def test_what_does_not_fit_is_refused(strategy, message):
         distopt.wrap(Zoo(), strategy=strategy)
 
 
-class Stacking(torch.optim.Optimizer):
-    """Each group has one shape, and is stacked."""
-
-    def __init__(self, params):
-        params = list(params)
-        shapes = sorted({param.shape for param in params})
-        super().__init__(
-            [{"params": [p for p in params if p.shape == shape]} for shape in shapes], {"lr": 0.05}
-        )
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            grads = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in group["params"]])
-            for param, update in zip(group["params"], grads.tanh(), strict=True):
-                param.sub_(update, alpha=group["lr"])
-
-
-@on_devices(3)
-@pytest.mark.parametrize("mode", MODES)
-def test_an_optimizer_that_stacks_its_groups_gets_no_empty_one(mode):
-    Pair(MODES[mode], Stacking).train(3)
+@pytest.mark.parametrize(("ranks", "limit"), [(8, 1.05), (64, 1.15)])
+def test_a_7b_llama_is_dealt_evenly_into_buckets_with_equal_parts(ranks, limit):
+    shapes = [(4096, 4096)] * 4 + [(11008, 4096)] * 2 + [(4096, 11008)]
+    specs = [
+        ParamSpec(str(n), shape, "bfloat16", shape[0] * shape[1], 0, 0, 1, cost=operations(*shape, 5))
+        for n, shape in enumerate(shapes * 32)
+    ]
+    policy = Chain(resolve_world(distopt.Strategy("fast"), ranks)).policy
+    plan = Plan(specs, policy, Setting(25 * 2**20, "collective", "nccl"), range(ranks))
+    assert sum(plan.operations) == sum(spec.cost for spec in specs)
+    assert max(plan.operations) <= limit * sum(plan.operations) / ranks
+    assert all(isinstance(bucket.cuts, range) for bucket in plan._buckets)
+    assert sum(bucket.size for bucket in plan._buckets) <= 1.06 * sum(spec.numel for spec in specs)

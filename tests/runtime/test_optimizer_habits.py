@@ -124,10 +124,10 @@ def test_the_probe_leaves_no_trace_and_the_plan_says_if_it_cannot_run():
     model = build()
     optimizer = Fussy(model.parameters())
     states = [torch.get_rng_state(), optimizer.generator.get_state()], random.getstate(), bits(model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        plan = str(distopt.wrap(model, optimizer, {"sharded": True}).plan)
-    assert ["only right if Fussy" in str(one.message) for one in caught] == [True] * (rank() == 0)
+    with pytest.raises(distopt.StrategyError, match=r"Fussy .*not my kind.*`distopt_independent = True`"):
+        distopt.wrap(model, optimizer, {"sharded": True})
+    optimizer.distopt_independent = True
+    plan = str(distopt.wrap(model, optimizer, {"sharded": True}).plan)
     assert all(map(torch.equal, states[0], [torch.get_rng_state(), optimizer.generator.get_state()]))
     assert states[1:] == (random.getstate(), bits(model)) and optimizer.log == {"shapes": []}
     assert "could not be checked" in " ".join(plan.split()) and "not my kind" in " ".join(plan.split())

@@ -58,10 +58,14 @@ def test_muon_equals_one_process_and_no_rank_repeats_an_iteration(layout):
     assert tuple(everyones(work)) == pair.optimizer.plan.operations
 
 
-class Tensors(nn.ParameterList):
+class Tensors(nn.Module):
+    def __init__(self, tensors):
+        super().__init__()
+        self.own = nn.ParameterList(tensors)
+
     def forward(self, step):
-        waves = (torch.arange(p.numel()).view(p.shape).mul(step + 1.5).sin().to(p) for p in self)
-        return sum((p.tanh() * wave).sum() for p, wave in zip(self, waves, strict=True))
+        waves = (torch.arange(p.numel()).view(p.shape).mul(step + 1.5).sin().to(p) for p in self.own)
+        return sum((p.tanh() * wave).sum() for p, wave in zip(self.own, waves, strict=True))
 
 
 CUTS = {

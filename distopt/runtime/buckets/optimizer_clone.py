@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt._compat.autograd import version
 from distopt._compat.distributed import step_without_hooks
 from distopt.plan import ParamSpec
+from distopt.runtime.buckets import lookups
 from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.optimizer_attributes import Attributes, attributes, translate
 from distopt.runtime.buckets.store import Entry
@@ -53,6 +54,8 @@ class Habits(NamedTuple):
     """Why the rest may be incomplete."""
     no_empty_groups: bool = False
     """It fails on a group without parameters, as one does that stacks each group's tensors."""
+    looks_up: bool = False
+    """It looks its parameters up on the model's modules."""
 
 
 def step_takes(cls: type[Optimizer], keyword: str) -> bool:
@@ -78,9 +81,15 @@ class OptimizerClone:
     """
 
     def __init__(
-        self, original: Optimizer, habits: Habits, in_parts: bool, like: "OptimizerClone | None" = None
+        self,
+        original: Optimizer,
+        habits: Habits,
+        in_parts: bool,
+        model: nn.Module,
+        like: "OptimizerClone | None" = None,
     ) -> None:
         self.original, self.habits, self.in_parts = original, habits, in_parts
+        self._model = model
         self.members: list[Member] = []
         self.groups: list[int] = []
         """Which of the wrapper's groups are the original's."""
@@ -198,7 +207,8 @@ class OptimizerClone:
             for group, values in zip(shown, self._optimizer.param_groups, strict=True):
                 values["param_names"] = [name for _, name in self._stand_ins[group]]
         self.runs += 1
-        with self.stream():
+        lookups.translate_overrides(self.original, self._optimizer, self.stand_in_of)
+        with self.stream(), self._in_modules():
             result = action(self._optimizer)
         for group, values in zip(shown, self._optimizer.param_groups, strict=True):
             self.written[group] = {
@@ -211,6 +221,12 @@ class OptimizerClone:
         for member in self.members:
             member.take_state(self._optimizer.state)
         return result
+
+    def _in_modules(self) -> AbstractContextManager[None]:
+        """On a single rank that takes whole steps, there is no probe to tell whether it looks there."""
+        unprobed = self.members[0].context.size == 1 and not (self.in_parts or is_torchs(self.original))
+        wanted = self.habits.looks_up or unprobed
+        return lookups.in_modules(self._model, self.stand_in_of) if wanted else contextlib.nullcontext()
 
     def stream(self) -> AbstractContextManager[None]:
         """Some optimizers, such as bitsandbytes', always launch on the default stream."""

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from distopt.plan import BucketPlan, Plan, Spread, matrices
@@ -54,7 +55,7 @@ def build_program(
         optimizer: BucketOptimizer
         if specs[0].states is None:
             habits, in_parts = planner.habits[layout.optimizer], planner.in_parts(inventory, layout.optimizer)
-            clone = _clone(original, habits, clones, in_parts)
+            clone = _clone(original, habits, clones, in_parts, inventory.module)
             optimizer = (JointOptimizer if specs[0].joint else GenericBucketOptimizer)(
                 store, specs, context, clone
             )
@@ -135,10 +136,10 @@ def _rehearse(context: RankContext, buckets: Sequence[Bucket]) -> None:
 
 
 def _clone(
-    original: Optimizer, habits: Habits, clones: list[OptimizerClone], in_parts: bool
+    original: Optimizer, habits: Habits, clones: list[OptimizerClone], in_parts: bool, model: nn.Module
 ) -> OptimizerClone:
     """One for all of an unknown optimizer's buckets or, `in_parts`, one for each."""
     clone = next((clone for clone in clones if clone.original is original), None)
     if clone is None or in_parts:
-        clones.append(clone := OptimizerClone(original, habits, in_parts, like=clone))
+        clones.append(clone := OptimizerClone(original, habits, in_parts, model, like=clone))
     return clone

@@ -177,6 +177,7 @@ class Probe:
             draws=frozenset(together.draws),
             draws_unseen=together.draws_unseen,
             no_empty_groups=not self._empty_groups,
+            looks_up=together.looks_up,
         )
         self._working = dummies
         if together.draws_unseen:

@@ -16,6 +16,7 @@ from distopt._compat import storage
 from distopt._compat.dispatch import Draws
 from distopt._compat.distributed import step_without_hooks
 from distopt._compat.dtensor import local_tensor
+from distopt.runtime.buckets import lookups
 from distopt.runtime.buckets.optimizer_attributes import attributes, translate
 from distopt.runtime.core import noise
 from distopt.runtime.core.hyperparams import copy_group
@@ -60,7 +61,7 @@ class TrialOptimizer:
         self.dummies, self._empty_groups = dummies, empty_groups
         self.params = [nn.Parameter((one.values() / 64).to(one.device, one.dtype)) for one in dummies]
         self.draws: set[str] = set()
-        self.draws_unseen = False
+        self.draws_unseen = self.looks_up = False
         self._original = original
         self.optimizer: Any = object.__new__(type(original))
         everything = (param for group in original.param_groups for param in group["params"])
@@ -139,10 +140,15 @@ class TrialOptimizer:
             if not real.isdisjoint(storage.handle(one.untyped_storage()) for one in dense):
                 raise RuntimeError("it reaches the model's own parameters past its groups")
 
+        own = {id(param) for group in groups for param in group["params"]}
+
+        def notice(found: Any) -> None:
+            self.looks_up |= id(found) in own
+
         sources = noise.sources(self.dummies[0].device)
         before = [source.get() for source in sources]
         try:
-            with Draws(generator, check):
+            with Draws(generator, check), lookups.noticing(notice):
                 yield
         finally:
             for source, state in zip(sources, before, strict=True):

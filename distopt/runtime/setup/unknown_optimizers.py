@@ -16,7 +16,9 @@ _WHOLE = "Use a strategy without `sharded` and `overlap`, in which its step() se
 
 def merge(everyone: Sequence[Habits]) -> Habits:
     """What any rank has found."""
-    coupled, in_groups, communicates, draws, unseen, unchecked, no_empty_groups = zip(*everyone, strict=True)
+    coupled, in_groups, communicates, draws, unseen, unchecked, no_empty_groups, looks_up = zip(
+        *everyone, strict=True
+    )
     return Habits(
         any(coupled),
         any(in_groups),
@@ -25,6 +27,7 @@ def merge(everyone: Sequence[Habits]) -> Habits:
         any(unseen),
         next(filter(None, unchecked), None),
         any(no_empty_groups),
+        any(looks_up),
     )
 
 
@@ -87,6 +90,11 @@ def require_served(
         why = "its groups hold values from the gradients, which would differ by rank. Remove `local_sgd`"
     elif habits.coupled and policy.ownership.size > 1 and len({spec.local for spec in specs}) > 1:
         why = f"{coupling}, and some are each rank's own. Give those another optimizer, and pass a list"
+    elif habits.looks_up and policy.schedule.by_bucket:
+        why = (
+            "it looks its parameters up on the model, which this strategy uses meanwhile. Put their options "
+            "into parameter groups, or use a strategy without `overlap` and `offload`"
+        )
     elif habits.draws_unseen and policy.schedule.by_bucket and threaded:
         sources = " and ".join(sorted(habits.draws))
         why = (
