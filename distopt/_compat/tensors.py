@@ -62,6 +62,11 @@ def norm_each(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
+def parameter_tables(model: torch.nn.Module) -> list[Any]:
+    """Each module's live table of its own parameters."""
+    return [module._parameters for module in model.modules()]
+
+
 def module_tables(model: torch.nn.Module) -> list[tuple[str, Any, Any]]:
     """Each module's name, and its live tables of buffers and of submodules."""
     return [(name, module._buffers, module._modules) for name, module in model.named_modules()]

@@ -63,7 +63,8 @@ class Contents:
         moving = {state.param for state in engine.state.params()} - ignored if self.drifts else set()
         self.drifted = {name for name, param in names.params.items() if param in moving}
         stepped = {state.param for state in engine.state.params() if _has_stepped(state)}
-        self.base = [n for n, p in names.params.items() if p not in stepped and engine.frozen.is_untouched(p)]
+        untouched = engine.frozen.untouched(names.module) - stepped
+        self.base = [name for name, param in names.params.items() if param in untouched]
         """The parameters that training has not changed, as far as this rank can tell."""
         self._left_out: dict[str, str] = {}
 

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from distopt._compat.dtensor import is_dtensor, local_tensor, origin
 from distopt.checkpoint import folder as folders
 from distopt.checkpoint.digests import digests
-from distopt.checkpoint.hub_format import Output, require_storable
+from distopt.checkpoint.hub_format import Output, prepare_folder, require_storable
 from distopt.checkpoint.index import Chunk, Stored, require_whole
-from distopt.checkpoint.manifest import MANIFEST
 from distopt.checkpoint.names import Names, engines_of, require_model
 from distopt.checkpoint.places import Location, as_path, medium, new_marker
 from distopt.checkpoint.ranks import Ranks, Task
@@ -133,9 +132,7 @@ def _export(location: Any, model: nn.Module, engines: Sequence[Engine], ranks: R
     path, store = given.absolute(), medium(given)
 
     def begin() -> tuple[str, set[str]]:
-        if MANIFEST in (taken := store.names(path)) and folders.is_complete(path):
-            raise CheckpointError(f"{path} is a checkpoint, which `keep` may remove. Pass another folder.")
-        store.make_folder(path)
+        taken = prepare_folder(path)
         store.put(path / (marker := new_marker()), b"")
         return marker, taken
 

@@ -73,6 +73,17 @@ def _converts(saved: torch.dtype, ours: torch.dtype) -> bool:
     return kinds[0] == kinds[1] and saved.itemsize > 1
 
 
+def _remedy(names: Names, lacks: Sequence[str], of_hub: bool) -> str:
+    if lacks and set(lacks) <= set(getattr(names.module, "_tied_weights_keys", None) or ()):
+        return "If those are tied in the files, call model.tie_weights() first, since to_empty() unties them."
+    if not of_hub:
+        return SAME_BUILD
+    return (
+        "Build the model that these weights are for, and load them before you add adapters. If transformers "
+        "renames this model's weights, use its from_pretrained()."
+    )
+
+
 class ModelFit:
     """`left_out` has the digests of the frozen weights that the checkpoint relies on."""
 
@@ -87,12 +98,17 @@ class ModelFit:
         self._names, self._misfits = names, misfits
         self.in_place: dict[str, Source] = {}
         self.values: dict[str, Source] = {}
+        self.twins: dict[str, tuple[Source, Source]] = {}
+        """Where the files have two tensors for one weight, by its second name."""
         self.base = {name: digest for name, digest in left_out.items() if name in names.keys}
         saved = sources.keys() | left_out.keys()
         present = {names.ties.get(name, name) for name in saved}
         lacks = [name for name in names.keys if names.ties.get(name, name) not in present]
         adds = [name for name in (*sources, *left_out) if name not in names.keys]
-        misfits.require_same("the model", lacks, adds, SAME_BUILD)
+        remedy = _remedy(
+            names, lacks, of_hub=any(isinstance(one.reader, HubReader) for one in sources.values())
+        )
+        misfits.require_same("the model", lacks, adds, remedy)
         misfits.missing += lacks
         misfits.unexpected += adds
         for name, source in ((name, sources[name]) for name in names.keys if name in sources):
@@ -108,8 +124,23 @@ class ModelFit:
                 )
                 misfits.missing.append(name)
                 misfits.unexpected.append(name)
-            elif (first := self.in_place.get(names.ties.get(name, ""))) is None or first.stored != stored:
+            elif (first := self.in_place.get(names.ties.get(name, ""))) is None:
                 self.in_place[name] = source
+            elif first.stored != stored:
+                self.twins[name] = first, source
+        if not (self.in_place or self.values or self.base):
+            raise CheckpointError(
+                f"Nothing in {misfits.path} fits the model: it has {some(list(sources))}. {remedy}"
+            )
+
+    def check_twins(self) -> None:
+        for name, pair in self.twins.items():
+            if len(set(digests({str(n): source.read() for n, source in enumerate(pair)}).values())) > 1:
+                self._misfits.refuse(
+                    f"The model ties {name} to {self._names.ties[name]}, and in {self._misfits.path} they "
+                    "differ. Build the model without that tie."
+                )
+                self._misfits.unexpected.append(name)
 
     def check_base(self) -> None:
         """Collective if the model has DTensors."""

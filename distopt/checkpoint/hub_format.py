@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from distopt.checkpoint.files import open_files
+from distopt.checkpoint.folder import is_complete
 from distopt.checkpoint.index import CHUNK_BYTES, Chunk, Stored
+from distopt.checkpoint.manifest import MANIFEST
 from distopt.checkpoint.places import MARKER, is_file, medium
 from distopt.checkpoint.progress import Meter
 from distopt.checkpoint.reader import Reader, Region
@@ -47,6 +49,15 @@ def require_storable(name: str, dtype: torch.dtype | None) -> None:
         )
 
 
+def prepare_folder(folder: Path) -> set[str]:
+    """Returns the names there that an export must not write to."""
+    store = medium(folder)
+    if MANIFEST in (names := store.names(folder)) and is_complete(folder):
+        raise CheckpointError(f"{folder} is a checkpoint, which `keep` may remove. Pass another folder.")
+    store.make_folder(folder)
+    return names - {SINGLE} if SINGLE in names and store.replaces_whole(folder) else names
+
+
 class Output:
     """The files for tensors of these `sizes`. An earlier export stays whole until this one is.
 
@@ -70,7 +81,9 @@ class Output:
             used += size
         stems = [f"model-{number + 1:05d}-of-{len(batches):05d}" for number in range(len(batches))]
         choices = ([f"{stem}{f'.{n}' * (n > 1)}.safetensors" for stem in stems] for n in count(1))
-        names = [SINGLE] if len(batches) == 1 else next(filter(taken.isdisjoint, choices))
+        names = (
+            [SINGLE] if len(batches) == 1 and SINGLE not in taken else next(filter(taken.isdisjoint, choices))
+        )
         self.files = dict(zip(names, batches, strict=True))
 
     def write(self, name: str, tensors: dict[str, Tensor]) -> None:
@@ -166,6 +179,7 @@ class HubReader(Reader):
             index |= own
             meter.add()
         super().__init__(open_files(folder, {}, meter), index, raw=True)
+        self._wanted: dict[str, tuple[int, int]] = {}
         self._whole = {key: stored.chunks[0] for key, stored in index.items()}
 
     def chunks(self, key: str, regions: list[Region] | None = None) -> list[Chunk]:
@@ -176,6 +190,9 @@ class HubReader(Reader):
         if regions and shape:
             ((offsets, sizes),) = regions
             start, stop = (row * math.prod(shape[1:]) for row in (offsets[0], offsets[0] + sizes[0]))
+        if (before := self._wanted.get(key)) is not None:  # Two weights may come from one tensor.
+            start, stop = min(start, before[0]), max(stop, before[1])
+        self._wanted[key] = start, stop
         self.index[key].chunks[:] = [
             Chunk(whole.file, whole.position + at * size, math.prod(sizes) * size, offsets, sizes)
             for at, offsets, sizes in tiles(start, stop, like, CHUNK_BYTES // size)

@@ -18,7 +18,7 @@ from distopt.checkpoint.hub_format import HubReader, find_files
 from distopt.checkpoint.index import Chunk
 from distopt.checkpoint.manifest import METADATA, Manifest, NoManifest, read_manifest
 from distopt.checkpoint.names import Names, engines_of, require_model, require_wrapped
-from distopt.checkpoint.places import Location, as_path
+from distopt.checkpoint.places import Location, as_path, exists
 from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.reader import Reader, open_checkpoint
 from distopt.checkpoint.restoring import ModelRestorer, StateRestorer
@@ -73,6 +73,7 @@ def load(
         if optimizer is None:
             for other in engines_of(require_model(model, "second")):
                 other.synchronize()
+                other.state.require_closed_window("distopt.load()")
             engine, ranks = None, Ranks.alone("load", shown=not _place(model)[0])
         else:
             stack.enter_context((engine := require_wrapped(optimizer)).collective(Op.LOAD))
@@ -113,6 +114,11 @@ def _open(path: Path, ranks: Ranks, stack: contextlib.ExitStack) -> tuple[Reader
             if folder.newest(path):
                 raise CheckpointError(
                     f"{path} holds checkpoints, and is none. Pass distopt.latest() of it."
+                ) from None
+            if not exists(path):
+                raise CheckpointError(
+                    f"There is no distopt checkpoint at {path}, and nothing else either. For a model of the "
+                    "hub, pass the folder that huggingface_hub.snapshot_download() returns."
                 ) from None
             raise error from None
         return open_checkpoint(path, manifest, ranks.meter), manifest

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distopt.checkpoint import folder
-from distopt.checkpoint.hub_format import Output, require_storable
+from distopt.checkpoint.hub_format import Output, prepare_folder, require_storable
 from distopt.checkpoint.index import Stored
 from distopt.checkpoint.manifest import MANIFEST, read_manifest
 from distopt.checkpoint.places import Location, as_path, exists, medium
@@ -114,8 +114,12 @@ class Opened:
             return own if mean is None else torch.where(mean.isnan(), own, mean.to(own.dtype))
 
         sizes = {name: one.stored.nbytes for name, one in sources.items()}
-        output = Output(out, sizes, {"ties": ties}, medium(out).names(out))
-        medium(out).make_folder(out)
+        if view.left_out and any(name.endswith(".safetensors") for name in medium(out).names(out)):
+            raise CheckpointError(
+                f"{self.path} was saved with frozen=False, so its export would replace the weights in {out} "
+                "with only the trained ones. Pass an empty folder."
+            )
+        output = Output(out, sizes, {"ties": ties}, prepare_folder(out))
         try:
             for file, names in output.files.items():
                 output.write(file, {name: weight(name) for name in names})

@@ -176,6 +176,10 @@ class Disk:
             else:
                 self._upload(local, path)
 
+    def replaces_whole(self, folder: Path) -> bool:
+        """Whether a file there stays as it is if `replacing` fails."""
+        return self._renames(folder)
+
     def _renames(self, folder: Path) -> bool:
         first, second = folder / new_marker(), folder / new_marker()
         self.put(first, b"")
@@ -257,6 +261,9 @@ class ObjectStore(Disk):
         if not hasattr(folder.fs, "split_path"):
             with contextlib.suppress(OSError):
                 folder.fs.rmdir(folder.path)
+
+    def replaces_whole(self, folder: Path) -> bool:
+        return True
 
     def _renames(self, folder: Path) -> bool:
         return False

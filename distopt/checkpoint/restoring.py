@@ -30,7 +30,8 @@ class ModelRestorer:
         self._values: dict[str, Any] = {}
 
     def value_chunks(self) -> Iterator[Chunk]:
-        return chain.from_iterable(source.chunks() for source in self._fit.values.values())
+        twins = (source for pair in self._fit.twins.values() for source in pair)
+        return chain.from_iterable(source.chunks() for source in (*twins, *self._fit.values.values()))
 
     def tensor_chunks(self) -> Iterator[Chunk]:
         for name, source in self._fit.in_place.items():
@@ -40,6 +41,7 @@ class ModelRestorer:
             )
 
     def read_values(self) -> None:
+        self._fit.check_twins()
         self._values = {name: source.read() for name, source in self._fit.values.items()}
 
     def overwrite(self) -> None:
@@ -105,7 +107,7 @@ class StateRestorer:
         self._engine.state.restore(self._fit.groups, self._entry, self._fit.progress)
         saved = set(self._view.info["model"])
         self._engine.frozen.restart(
-            p for name, p in names.params.items() if name in saved and name not in base
+            {p for name, p in names.params.items() if name in saved and name not in base}
         )
 
     def _entry(self, state: ParamState) -> dict[str, Any]:
@@ -114,7 +116,7 @@ class StateRestorer:
             return {field: plain(one).clone() for field, one in flat.items()} | rest | {SHARD: state.extent}
         entry = self._packed.pop(state.param, {}) | {SHARD: state.extent}
         if state.known and "step" not in sources:  # It was saved as an unknown optimizer's.
-            buffer = entry.pop(MOMENTUM, None)
+            buffer: Any = entry.pop(MOMENTUM, None)
             entry |= {"step": int(buffer is not None)} | (
                 {} if buffer is None else {MOMENTUM: state.own_range(buffer)}
             )

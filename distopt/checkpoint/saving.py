@@ -173,7 +173,9 @@ def _prune(target: _Target, manifest: Manifest, index: dict[str, Stored], meter:
             with open_checkpoint(other, theirs, meter) as reader:
                 old = View(reader, theirs.world_size, None, apart=False)
             if theirs.checksum in target.background.own:
-                return new.left_out.keys() <= old.left_out.keys()  # Or it may be the only one with the base.
+                return (
+                    new.left_out.items() <= old.left_out.items()
+                )  # Or it may be the only one with the base.
             anywhere = not old.info["unshared"] or theirs.world_size == manifest.world_size
             return anywhere and signature(old) == signature(new)
         except Unreachable:

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import distopt
 from distopt import CheckpointError
@@ -20,7 +21,7 @@ from tests.checkpoint.test_saving import names
 from tests.places import own_device
 from tests.ranks import on_devices, on_ranks, rank, run, world
 from tests.runtime.oracle import FORWARD, STAGE_2, Pair, build, everyones
-from tests.split.layouts import LAYOUTS, Model, Split, whole_weights
+from tests.split.layouts import LAYOUTS, Model, Split, mesh, whole_weights
 
 
 def read(folder):
@@ -131,6 +132,41 @@ def test_a_tied_weight_is_written_once_and_fills_all_its_names(tmp_path):
         for other in (tied(), tied(saved.name == "theirs")):
             distopt.load(saved, other)
             assert_identical(other.state_dict(), model.state_dict())
+
+
+@on_ranks(2)
+def test_one_tensor_fills_two_weights_that_are_cut_differently(tmp_path):
+    torch.manual_seed(0)
+    distopt.export(tmp_path, whole := tied())
+    parallelize_module(model := tied(), mesh(2), {"1": ColwiseParallel()})
+    distopt.load(tmp_path, model)
+    assert torch.equal(model[0].weight, whole[0].weight)
+    assert torch.equal(model[1].weight.full_tensor(), whole[0].weight)
+
+
+def test_two_tensors_for_one_weight_are_refused_unless_they_are_equal(tmp_path):
+    distopt.export(tmp_path, untied := tied(False))
+    with pytest.raises(CheckpointError, match=r"ties 1\.weight to 0\.weight"):
+        distopt.load(tmp_path, model := tied())
+    assert distopt.load(tmp_path, model, strict=False).unexpected_keys == ["1.weight"]
+    assert torch.equal(model[1].weight, untied[0].weight)
+    untied[1].weight.data.copy_(untied[0].weight)
+    assert not distopt.load(distopt.export(tmp_path, untied), tied()).unexpected_keys
+
+
+def test_a_load_that_would_be_for_nothing_says_why(tmp_path):
+    pair, untied = Pair({"ema": True}), tied(False)
+    distopt.export(tmp_path, pair.model)
+    with pytest.raises(CheckpointError, match=r"Nothing in .* fits.*before you add adapters"):
+        distopt.load(tmp_path, nn.Sequential(build()), strict=False)
+    with pair.optimizer.ema_weights(), pytest.raises(CheckpointError, match="Leave the `with"):
+        distopt.load(tmp_path, pair.model)
+    with pytest.raises(CheckpointError, match="snapshot_download"):
+        distopt.load("distilbert/distilgpt2", pair.model)
+    safetensors.torch.save_file({"0.weight": untied[0].weight.data}, tmp_path / "model.safetensors")
+    untied._tied_weights_keys = {"1.weight": "0.weight"}
+    with pytest.raises(CheckpointError, match=r"call model\.tie_weights\(\)"):
+        distopt.load(tmp_path, untied)
 
 
 @on_ranks(4)

@@ -153,6 +153,9 @@ def test_a_checkpoint_without_the_base_resumes_on_the_same_base_only(all_in_opti
     whole, path = (distopt.save(tmp_path, *first, frozen=frozen, keep=1) for frozen in (True, False))
     assert size(whole) - size(path) > 2 * 70 * 70 * 8
     assert "lack the 3 frozen" in command("export", path, tmp_path / f"out{rank()}", "--safetensors")
+    assert "Pass an empty folder" in command(
+        "export", path, tmp_path / f"out{rank()}", "--safetensors", expect=1
+    )
     expected, before = train(*first), copy.deepcopy(third[0].state_dict())
     distopt.load(path, *second)
     assert_identical(train(*second), expected)
@@ -177,8 +180,12 @@ def merge(model, optimizer):
     model.body.weight.data += 0.01
 
 
+def edit_one(model, optimizer):
+    model.body.weight.data[3, 5] += 0.01
+
+
 @on_ranks(2)
-@pytest.mark.parametrize("change", [thaw, merge])
+@pytest.mark.parametrize("change", [thaw, merge, edit_one])
 def test_a_frozen_weight_that_the_run_has_changed_is_saved_from_then_on(change, tmp_path):
     run = adapted(all_in_optimizer=True)
     train(*run)
@@ -188,6 +195,27 @@ def test_a_frozen_weight_that_the_run_has_changed_is_saved_from_then_on(change, 
         distopt.load(path, *(run := adapted(seed=1, all_in_optimizer=True)))
         assert_identical(train(*run), expected)
     assert "left out:   1 frozen" in command("inspect", path)
+
+
+@on_ranks(2)
+def test_so_is_one_that_changes_right_after_a_resume_or_that_an_earlier_optimizer_has_trained(tmp_path):
+    run = adapted()
+    train(*run)
+    distopt.load(distopt.save(tmp_path, *run, frozen=False), *(run := adapted(seed=1)))
+    merge(*run)
+    (model := net()).body.requires_grad_()
+    train(model, earlier := distopt.wrap(model, torch.optim.AdamW(model.parameters())))
+    earlier.close()
+    model.body.requires_grad_(False)
+    fresh, makers = (
+        net(seed=2),
+        lambda own: (own, distopt.wrap(own, torch.optim.AdamW(own.head.parameters()))),
+    )
+    fresh.body.requires_grad_(False)
+    for saving, loading in ((run, adapted(seed=2)), (makers(model), makers(fresh))):
+        expected = train(*saving)
+        distopt.load(distopt.save(tmp_path, *saving, frozen=False), *loading)
+        assert_identical(loading[0].state_dict(), expected)
 
 
 @on_ranks(2)

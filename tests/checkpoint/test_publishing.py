@@ -120,6 +120,8 @@ def test_a_bucket_that_is_mounted_as_a_folder_takes_saves_and_exports(tmp_path):
         for _ in range(3):
             path = distopt.save(tmp_path / "run", pair.model, pair.optimizer, keep=2)
         distopt.export(tmp_path / "out", pair.model)
+        with mock.patch("shutil.copyfileobj", side_effect=OSError), pytest.raises(CheckpointError):
+            distopt.export(tmp_path / "out", pair.model)
     assert names(tmp_path / "run") == ["checkpoint-000002", "checkpoint-000003"]
     assert names(tmp_path / "out") == ["model.safetensors"]
     for saved in (path, tmp_path / "out"):
