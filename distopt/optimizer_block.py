@@ -40,7 +40,13 @@ def build_optimizers(
     optimizers = [_build(block, hidden, job, "optimizer", defaults)]
     if rest := {name: param for name, param in named.items() if name not in hidden}:
         optimizers.append(
-            _build(block.rest or schema.Rule(name="adamw"), rest, job, "optimizer.rest", defaults)
+            _build(
+                block.rest or schema.Rule.model_validate({"name": "adamw"}),
+                rest,
+                job,
+                "optimizer.rest",
+                defaults,
+            )
         )
     return optimizers
 

@@ -83,7 +83,8 @@ class DistoptTrainer(transformers.Trainer):
 
     def _build_muon(self) -> Any:
         """What the block leaves out comes from the training arguments. Those spare gains and biases."""
-        args, block, model = self.args, self._job.settings[0].optimizer, self.model
+        args, block = self.args, self._job.settings[0].optimizer
+        model: Any = self.model
         shared = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
         of_adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
         defaults = {name: shared | (of_adam if name.startswith("adam") else {}) for name in OPTIMIZER_OPTIONS}

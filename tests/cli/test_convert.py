@@ -479,3 +479,13 @@ def test_the_converter_does_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", "import sys, distopt.convert; sys.exit('torch' in sys.modules)"], check=True
     )
+
+
+def test_muon_comes_with_deepspeeds_defaults(convert):
+    rest = {"name": "adamw", "lr": 3e-4, "betas": [0.9, 0.95], "eps": 1e-10, "weight_decay": 0}
+    defaults = {"name": "muon", "lr": 0.02, "momentum": 0.95, "weight_decay": 0, "rest": rest}
+    assert convert(optimizer("Muon")).strategy["optimizer"] == defaults
+    given = convert(optimizer("Muon", lr=0.5, muon_lr=0.25, weight_decay=0.1, per_head_muon=True))
+    changed = {"lr": 0.25, "weight_decay": 0.1, "rest": rest | {"lr": 0.5, "weight_decay": 0.1}}
+    assert given.strategy["optimizer"] == defaults | changed
+    assert given.notes[LOST] == ["optimizer.params.per_head_muon"]

@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import distopt
 from distopt.integrations.transformers import DistoptTrainer
 from tests.docs.examples import runs
 from tests.integrations.huggingface import (
@@ -96,6 +97,12 @@ def test_it_trains_the_same_adapters(kind, columns, tmp_path):
         ours = build(Mixed, **with_buckets(STRATEGIES[name]))
         train(ours).assert_close(expected, 2e-6)
         assert ours.optimizer.optimizer.last_step.update_count == 6
+    with_muon = build(
+        Mixed, strategy=distopt.Strategy("muon").to_dict() | {"optimizer": {"name": "muon", "lr": 0.01}}
+    )
+    after = train(with_muon).weights
+    assert {name for name, value in before.items() if not torch.equal(value, after[name])} >= moved
+    assert "Muon takes" in str(with_muon.optimizer.optimizer.plan)
 
 
 @on_ranks(2)

@@ -190,6 +190,10 @@ class Both(list):
         for optimizer in self:
             optimizer.zero_grad()
 
+    @property
+    def param_groups(self):
+        return [group for optimizer in self for group in optimizer.param_groups]
+
 
 class Pair:
     """A wrapped model, beside a copy that one process trains on all ranks' data."""

@@ -10,6 +10,7 @@ from torch import nn
 
 import distopt
 from tests.launch.commands import ROOT
+from tests.places import CPU
 from tests.ranks import close_pool, on_devices, on_ranks, run
 from tests.runtime.oracle import MODES, SMALL_BUCKETS, Pair, build
 
@@ -103,4 +104,4 @@ def test_the_overrides_of_bitsandbytes_reach_their_parameters():
     try:
         run(2, overrides_reach_their_parameters)
     finally:
-        close_pool(2)  # Frameworks would find it there.
+        close_pool(2, CPU)  # Frameworks would find it there.

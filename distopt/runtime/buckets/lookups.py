@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distopt._compat.tensors import module_tables
+from distopt._compat.tensors import parameter_tables
 
 
 @contextlib.contextmanager
 def in_modules(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-    """Inside, the modules hold the stand-ins of their parameters. Nothing else may use the model meanwhile."""
-    tables = (table for _, table, _ in module_tables(model))
+    """Inside, the modules hold their parameters' stand-ins. Nothing else may use the model meanwhile."""
+    tables = parameter_tables(model)
     places = [
         (table, name, param) for table in tables for name, param in table.items() if id(param) in stand_ins
     ]
@@ -44,7 +44,7 @@ def noticing(notice: Callable[[Any], None]) -> Iterator[None]:
 
 
 def translate_overrides(original: Optimizer, clone: Any, stand_ins: Mapping[int, Tensor]) -> None:
-    """bitsandbytes keeps the options of single parameters in one global manager, by their ids and positions."""
+    """bitsandbytes keeps the options of single parameters in a global manager, by ids and positions."""
     manager: Any = vars(original).get("mng")
     if not hasattr(manager, "module_weight_config_triple"):
         return

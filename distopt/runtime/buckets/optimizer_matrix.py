@@ -22,6 +22,7 @@ from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs
 from distopt.runtime.shard import MOMENTUM
+from distopt.transport import Steps
 
 
 class MatrixStore(RowStore):
@@ -46,7 +47,7 @@ class MatrixOptimizer(KernelBucketOptimizer):
         if self.team is None:
             muon.orthogonalize(parts)
         elif slots:
-            parts = yield from self._on_computers(slots, parts, args.step)  # type: ignore[misc]
+            parts = yield from self._on_computers(slots, parts, args.step)
         for slot, part in zip(slots, parts, strict=True):
             if store.extent(slot).stop:
                 self._descend(slot, part, scaling.found_inf)
@@ -82,7 +83,7 @@ class MatrixOptimizer(KernelBucketOptimizer):
                 variance.view(-1).copy_(store.field(ROW_VARIANCE, slot))
         return Whole(options, direction.to(device), None if variance is None else variance.to(device))
 
-    def _on_computers(self, slots: list[int], parts: list[Whole], step: int) -> Iterator[None]:
+    def _on_computers(self, slots: list[int], parts: list[Whole], step: int) -> Steps[list[Whole]]:
         """Pauses while the parts travel, each way. Returns this rank's parts of the results."""
         team, travellers, tensors = cast(Team, self.team), [], []
         for slot, (_, *own) in zip(slots, parts, strict=True):
@@ -106,7 +107,7 @@ class MatrixOptimizer(KernelBucketOptimizer):
         arrive = team.scatter(travellers, wholes, what)
         del wholes
         yield
-        return _grouped(forms, arrive())  # type: ignore[return-value]
+        return _grouped(forms, arrive())
 
     def _descend(self, slot: int, part: Whole, skip: Tensor | None) -> None:
         store, adapter = self.store, self.store.adapters[slot]

@@ -82,7 +82,8 @@ class TrialOptimizer:
         self.set_groups(original.param_groups)
 
     def set_groups(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        self.optimizer.param_groups, self.groups = [], {}
+        self.optimizer.param_groups = []
+        self.groups: dict[int, dict[str, Any]] = {}
         for index, group in enumerate(groups):
             own = [pair for pair in zip(self.dummies, self.params, strict=True) if pair[0].group == index]
             values = {key: copy.copy(value) for key, value in copy_group(group).items()}
