@@ -17,10 +17,10 @@ from tests.split import layouts
 
 # distopt tries these before it relies on them, or has another way without them.
 PROBED = {"_ExcludeDispatchKeyGuard", "_dispatch_get_all_op_names", "_dispatch_keys", "_swap_data_ptr_"}
-PROBED |= {"_opname", "_timeout", "_fsdp_param_groups"}
+PROBED |= {"_opname", "_register_atexit", "_shutdown", "_timeout", "_fsdp_param_groups"}
 # Only an instance has these, and wrap() fails on them while it still only looks, or does not use them.
 OF_INSTANCES = {"_buffers", "_modules", "_c", "_type", "_scale", "_schema", "_op_dk", "_StorageInfo"}
-OF_INSTANCES |= {"_opt_called", "_wrapped_by_lr_sched", "_mark_step_if_lazy"}
+OF_INSTANCES |= {"_parameters", "_opt_called", "_wrapped_by_lr_sched", "_mark_step_if_lazy"}
 
 
 def test_each_private_name_in_use_is_checked():

@@ -83,7 +83,7 @@ def test_the_policy_is_frozen_and_has_no_flag():
 READS = {
     "core": {"ownership", "split", "schedule", "accumulations"},
     "buckets": set(),
-    "grads": {"consumed_by"},
+    "grads": {"accumulations", "consumed_by"},
     "setup": {"ownership", "split", "schedule", "columns", "in_parts"},
     "step": set(),
     "backward": set(),

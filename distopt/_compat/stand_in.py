@@ -1,8 +1,9 @@
 """A tensor whose elements are in a compact form, or on other ranks. Any operator works on it."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -37,6 +38,11 @@ class Source(ABC):
     like: Tensor
     """A meta tensor."""
     device: torch.device
+
+    @cached_property
+    def aliases(self) -> "weakref.WeakValueDictionary[int, StandIn]":
+        """The views that were taken of its stand-ins, by their ids."""
+        return weakref.WeakValueDictionary()
 
     @abstractmethod
     def read(self, on_host: bool = False) -> Tensor:
@@ -109,7 +115,9 @@ class StandIn(Tensor):
         pass
 
     def viewed(self, viewer: View, like: Tensor, covers: bool) -> Self:
-        return type(self)(self.source, viewer, like, covers)
+        view = type(self)(self.source, viewer, like, covers)
+        self.source.aliases[id(view)] = view
+        return view
 
     @property
     def is_root(self) -> bool:
@@ -146,13 +154,22 @@ class StandIn(Tensor):
         self.rebind(values)
 
     def rebind(self, values: Tensor) -> None:
-        if self.is_root:
-            self.source.rebind(values)
-        else:
+        """As in torch, other views of the same memory keep the old values."""
+        source = self.source
+        if source.aliases.pop(id(self), None) is not None or not self.is_root:
             self.become(values)
+            return
+        if aliases := list(source.aliases.values()):
+            with torch.inference_mode(False):
+                old = _Fixed(source.read().clone())
+            source.aliases.clear()
+            for alias in aliases:
+                alias.source, old.aliases[id(alias)] = old, alias
+        source.rebind(values)
 
     def become(self, values: Tensor) -> None:
         """From now on, it stands for these values."""
+        self.source.aliases.pop(id(self), None)
         self.source, self.viewer, self.covers = _Fixed(values), _itself, True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -169,6 +186,9 @@ class StandIn(Tensor):
 
     def tolist(self) -> Any:
         return self.on_host().tolist()
+
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        return self.new_empty(0).new(*args, **kwargs)
 
     def is_shared(self) -> bool:
         return False

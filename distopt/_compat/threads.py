@@ -1,4 +1,4 @@
-"""The one private name of Python's own that distopt uses."""
+"""The private names of Python's own that distopt uses."""
 
 import contextlib
 import importlib
@@ -12,3 +12,8 @@ def before_executors_end(callback: Callable[[], None]) -> Callable[[], None]:
         importlib.import_module("concurrent.futures.thread")  # Its own callback is to run after this one.
         threading._register_atexit(callback)  # type: ignore[attr-defined]
     return callback
+
+
+def join_threads() -> None:
+    """What Python does at exit. In a child of multiprocessing, that would come after the exit handlers."""
+    threading._shutdown()  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,13 +33,13 @@ def fastest_dtype(device: str, rows: int, columns: int, coefficients: Coefficien
     return torch.float16 if device == "cuda" and wide and set(coefficients) == {QUINTIC} else torch.bfloat16
 
 
-def _product(first: Tensor, second: Tensor, term: Tensor | None = None, **factors: float) -> Tensor:
+def _product(first: Tensor, second: Tensor, term: Tensor | None = None, **factors: Any) -> Tensor:
     if term is None:
         return first @ second
     return (torch.addmm if first.ndim == 2 else torch.baddbmm)(term, first, second, **factors)
 
 
-def _symmetric(first: Tensor, second: Tensor, term: Tensor | None = None, **factors: float) -> Tensor:
+def _symmetric(first: Tensor, second: Tensor, term: Tensor | None = None, **factors: Any) -> Tensor:
     """A `_product` that is known to be symmetric."""
     size = first.shape[-2]
     strips = min(size // _STRIP_ROWS, _MOST_STRIPS) if first.is_cpu else 1

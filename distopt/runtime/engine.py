@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -120,6 +121,7 @@ class Engine:
         flush, ddp = self._dicts.flush, inventory.ddp is not None
         self._coordinator = Coordinator(window, stepper, wholes, sections, flush, ddp)
         self._backward = BackwardPass(window, self._coordinator, stepper.wait)
+        self._buffers.syncing = partial(getattr, weakref.proxy(self._backward), "syncing")
         self._requests = GradRequests(self._backward, stepper, wholes)
         return new
 
@@ -289,7 +291,7 @@ class Engine:
         window = self._window
         window.require_own_weights("add_param_group()")
         window.gradients.inspect()
-        between_updates = not (window.micro_batches or window.gradients.weight or window.fixed)
+        between_updates = not (window.micro_batches or window.gradients.counts or window.fixed)
         plan = plan_with_group(self.context, self.inventory, self._planner, group, taker, between_updates)
         self._dicts.expire()
         with self.context.all_or_nothing():

@@ -137,9 +137,9 @@ class Rule(_Hyperparameters):
 class Optimizer(Rule):
     """Builds the optimizer when `wrap` is given none. Giving both is an error."""
 
-    name: Annotated[  # type: ignore[assignment]
+    name: Annotated[
         Literal["adam", "adamw", "adagrad", "rowwise_adagrad", "sgd", "muon"], BeforeValidator(as_word)
-    ] = Field(description="The update rule, as in `torch.optim` or `distopt.optim`.")
+    ] = Field(description="The update rule, as in `torch.optim` or `distopt.optim`.")  # type: ignore[assignment]
     exclude: Selectors = Field(
         (), description="For muon: matrices that go to `rest`, beside embeddings and a known output head."
     )

@@ -10,7 +10,7 @@ from distopt.transport.control import Control
 from distopt.transport.direct import Direct
 from distopt.transport.group import Group
 from distopt.transport.p2p import PointToPoint
-from distopt.transport.responder import Responder, Send
+from distopt.transport.responder import NotYet, Responder, Send
 from distopt.transport.shared import SharedMemory
 from distopt.transport.spans import Addends, Chunk, Prepared, Spans
 from distopt.transport.steps import Steps, complete
@@ -23,6 +23,7 @@ __all__ = [
     "Direct",
     "Group",
     "Later",
+    "NotYet",
     "Pending",
     "Prepared",
     "Responder",

@@ -31,6 +31,10 @@ Send = Callable[[Any, Sequence[Tensor]], None]
 """Takes an answer: anything that can be pickled, and dense tensors on the host."""
 
 
+class NotYet(Exception):
+    """Raised in place of an answer. A thread that waited would hold up every call that has to pass it."""
+
+
 def _bytes(dense: Tensor) -> Tensor:
     return dense.view(-1).view(torch.uint8)
 
@@ -73,10 +77,10 @@ class Responder:
     @contextlib.contextmanager
     def ask(
         self, question: Any, only: int | None, room: Callable[[Any], list[Tensor]], what: str
-    ) -> Iterator[None]:
+    ) -> Iterator[list[int]]:
         """Ask `only` one rank, or all others. `room` gets each answer, and says where its tensors go.
 
-        Those arrive while the body runs.
+        Those arrive while the body runs. It is given the ranks that have to be asked again.
         """
         if os.getpid() != self._process:
             raise DistoptError(
@@ -87,17 +91,20 @@ class Responder:
             if (group := self._group) is None or self._left or self.broken:
                 raise CommunicationError(
                     f"This rank cannot fetch {what}, because another rank has failed or has left the job. "
-                    "See that rank's own error. A rank whose script has ended stays for `timeout_s` at most."
+                    "See that rank's own error."
                 )
             with self._or_abort():
                 problems, tensors = self._ask(group, question, only, room, what)
             try:
-                yield
+                yield [peer for peer, problem in problems.items() if not problem]
             finally:
                 with self._or_abort():
                     tensors.wait()
         for peer, problem in problems.items():
-            raise CommunicationError(f"Rank {group.ranks[peer]} cannot send its part of {what}: {problem}")
+            if problem:
+                raise CommunicationError(
+                    f"Rank {group.ranks[peer]} cannot send its part of {what}: {problem}"
+                )
 
     @contextlib.contextmanager
     def _or_abort(self) -> Iterator[None]:
@@ -200,5 +207,7 @@ class Responder:
             answer(question, caller, send)
         except CommunicationError:
             raise
+        except NotYet:
+            send(None, (), "")
         except Exception as error:
             send(None, (), str(error) if isinstance(error, DistoptError) else repr(error))

@@ -48,7 +48,7 @@ def strategy(source: str) -> tuple[str, dict[str, Any]]:
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
-    listing = [f"  {name:16}{', '.join(scenario.contenders)}" for name, scenario in SCENARIOS.items()]
+    listing = [f"  {name:18}{', '.join(scenario.contenders)}" for name, scenario in SCENARIOS.items()]
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="\n".join(["scenarios and their contenders:", *listing]),

@@ -70,8 +70,8 @@ def test_a_consolidated_state_dict_resumes_on_every_rank(setup):
     second.set_loop_state(loop)
     result = second.train().everything()
     for entry in (*result["state"].values(), *expected["state"].values()):
-        if SETUPS[setup].get("optimizer") in ("sgd", "dampened"):
-            entry.pop("step", None)  # torch's layout for SGD has no count.
+        if SETUPS[setup].get("optimizer") in ("sgd", "dampened") or "momentum_buffer" in entry:
+            entry.pop("step", None)  # torch's layouts for SGD and Muon have no count.
     assert_identical(result, expected)
 
 

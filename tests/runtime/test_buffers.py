@@ -13,6 +13,7 @@ import distopt
 from distopt.runtime.step import buffer_sync
 from tests.places import own_device
 from tests.ranks import on_devices, on_ranks, rank, world
+from tests.runtime.fetches import questions
 from tests.runtime.oracle import (
     FAST,
     FORWARD,
@@ -90,6 +91,66 @@ def test_they_are_each_ranks_own_until_the_next_forward(after, strategy):
             assert_alike(both)
             for _, model, _ in both:
                 model.train()
+
+
+def two_backwards(model, optimizer, loss):
+    loss().backward()
+    loss().backward()
+
+
+def first_without_sync(model, optimizer, loss):
+    with (model if isinstance(model, DistributedDataParallel) else optimizer).no_sync():
+        loss().backward()
+    two_backwards(model, optimizer, loss)
+
+
+def dropped_batch(model, optimizer, loss):
+    loss().backward()
+    optimizer.zero_grad()
+    loss().backward()
+
+
+def evaluation_between(model, optimizer, loss):
+    first = loss()
+    with torch.no_grad():
+        factor = loss() / loss()
+    (first * factor).backward()
+    loss().backward()
+
+
+LOOPS = [two_backwards, first_without_sync, dropped_batch, evaluation_between]
+LOOPS.append(lambda model, optimizer, loss: (loss() + loss() + loss()).backward())
+
+
+@on_devices(3)
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("strategy", [{}, FAST], ids=["plain", "fast"])
+def test_they_are_copied_for_each_forward_that_follows_one_that_has_trained(loop, strategy):
+    both = sides(strategy)
+    for step in range(3):
+        for module, model, optimizer in both:
+            module.body[1].eval()  # Under DDP, autograd would notice that its statistics were overwritten.
+            module.body[1].track_running_stats, module.body[1].running_mean = False, None
+            module.body[1].running_var = None
+            with questions() as asked:
+                loop(model, optimizer, lambda model=model, step=step: loss_of(model, step, rank()))
+            assert not asked or not step or loop not in LOOPS[:3]
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_alike(both)
+
+
+@on_devices(2)
+@pytest.mark.parametrize("counts", [(1, 3), (3, 1)])
+def test_the_ranks_may_differ_in_how_many_forwards_they_run(counts):
+    (module, _, optimizer), _ = sides(FAST)
+    for step in range(4):
+        losses = [loss_of(module, step, rank()) for _ in range(counts[rank()])]
+        for loss in losses if step % 2 else [sum(losses)]:
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.check_replicas()
 
 
 @on_devices(2)

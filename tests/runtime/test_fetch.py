@@ -1,5 +1,6 @@
 """One rank fetches the state, whatever the others are doing, or else gets an error."""
 
+import copy
 import gc
 import os
 import signal
@@ -85,6 +86,31 @@ def test_a_fast_rank_gets_the_update_that_it_has_seen():
         pair.plain.state[pair.reference.first.weight]["exp_avg"].fill_(3)
         pair.optimizer.load_state_dict(pair.plain.state_dict())
         assert_saved_like(pair.optimizer, pair.plain)
+
+
+@on_devices(3)
+def test_a_reader_that_is_ahead_holds_up_no_other_ranks_fetch():
+    pair = Pair(FAST | {"timeout_s": 20}, "adamw")
+    pair.train(1)
+    time.sleep(0.3 * (rank() > 0))
+    pair.optimizer.load_state_dict(copy.deepcopy(pair.optimizer.state_dict()))
+    if rank() == 0:
+        assert_saved_like(pair.optimizer, pair.plain)
+    pair.train(1, 1)
+
+
+@on_devices(2)
+def test_a_reader_may_be_many_loads_behind():
+    pair = Pair(FAST, "adamw")
+    pair.train(1)
+    old = copy.deepcopy(pair.optimizer.state_dict())
+    pair.train(1, 1)
+    if rank() == 0:
+        time.sleep(0.3)
+        assert_saved_like(pair.optimizer, pair.plain)
+    for _ in range(5):
+        pair.optimizer.load_state_dict(old)
+    dist.barrier()
 
 
 @on_devices(2)
@@ -187,6 +213,8 @@ if __name__ == "__main__":
     %s
 """
 SAVES = "time.sleep(4); torch.save(optimizer.state_dict(), sys.argv[1])"
+IN_A_THREAD = "__import__('threading').Timer(3, torch.save, (optimizer.state_dict(), sys.argv[1])).start()"
+FORKED = "torch.multiprocessing.start_processes(main, nprocs=2, start_method='fork')"
 OWN_PROCESS = "main(int(os.environ['RANK']))"
 
 
@@ -207,16 +235,20 @@ def start(tmp_path, parts, ranks="01"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ending", "launch"),
+    ("ending", "saves", "launch"),
     [
-        ("dist.destroy_process_group(); sys.exit(0)", OWN_PROCESS),
-        ("pass", "torch.multiprocessing.start_processes(main, nprocs=2, start_method='fork')"),
+        ("dist.destroy_process_group(); sys.exit(0)", SAVES, OWN_PROCESS),
+        ("pass", SAVES, FORKED),
+        ("pass", IN_A_THREAD, FORKED),
+        ("with __import__('contextlib').suppress(SystemExit): sys.exit(2)", SAVES, OWN_PROCESS),
+        ("for one in distopt.transport.leaving._servers: one.timeout_s = 0.1", SAVES, OWN_PROCESS),
     ],
-    ids=["own process", "forked"],
+    ids=["own process", "forked", "in a thread", "after a caught exit", "past the timeout"],
 )
-def test_a_rank_past_the_end_of_its_script_still_serves(ending, launch, tmp_path):
-    results = start(tmp_path, (ending, SAVES, launch), "01" if launch == OWN_PROCESS else "0")
-    assert set(results) == {("", 0)}
+def test_a_rank_past_the_end_of_its_script_still_serves(ending, saves, launch, tmp_path):
+    results = start(tmp_path, (ending, saves, launch), "01" if launch == OWN_PROCESS else "0")
+    for errors, status in results:
+        assert not status and (not errors or ("timeout_s" in ending and "stays for a rank" in errors)), errors
     moment = torch.load(tmp_path / "state.pt", weights_only=True)["state"][0]["exp_avg"]
     torch.testing.assert_close(moment, torch.full((40, 40), 0.1))
 
@@ -226,9 +258,10 @@ def test_a_rank_past_the_end_of_its_script_still_serves(ending, launch, tmp_path
     ("ending", "other", "error"),
     [
         ("raise ValueError", SAVES, "CommunicationError"),
+        ("sys.exit(1)", SAVES, "CommunicationError"),
         ("raise SystemExit(1)", "dist.barrier()", "RuntimeError"),
     ],
-    ids=["exception", "unseen status"],
+    ids=["exception", "status", "unseen status"],
 )
 def test_a_rank_that_fails_holds_nobody_up(ending, other, error, tmp_path):
     (errors, first), (_, second) = start(tmp_path, (ending, other, OWN_PROCESS))

@@ -39,10 +39,9 @@ def test_an_optimizer_that_stacks_its_groups_gets_no_empty_one(mode):
     Pair(MODES[mode], Stacking).train(3)
 
 
-SPARED = []
-
-
 class Sparing(torch.optim.Optimizer):
+    spared = ()
+
     def __init__(self, params):
         super().__init__(params, {"lr": 0.05})
 
@@ -51,7 +50,7 @@ class Sparing(torch.optim.Optimizer):
         for param in (
             param for group in self.param_groups for param in group["params"] if param.grad is not None
         ):
-            if not any(module.weight is param for module in SPARED):
+            if not any(module.weight is param for module in self.spared):
                 param.sub_(param.grad, alpha=0.05)
 
 
@@ -59,7 +58,7 @@ class Sparing(torch.optim.Optimizer):
 @pytest.mark.parametrize("mode", MODES)
 def test_one_that_looks_on_the_modules_finds_its_parameters_there_or_is_refused(mode):
     model, reference = build(), build()
-    SPARED[:] = model.first, reference.first
+    Sparing.spared = model.first, reference.first
     start, weight = partial(Pair, MODES[mode], Sparing, model, reference=reference), model.first.weight
     if "overlap" in MODES[mode]:
         with pytest.raises(distopt.StrategyError, match="looks its parameters up on the model"):

@@ -1,6 +1,7 @@
 """Muon under the random strategies and per-rank overrides of test_random.py."""
 
 import random
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -16,6 +17,7 @@ DRAWS = 15
 
 
 def check_draws(size):
+    warnings.filterwarnings("ignore", "Skipped an update")
     make = beside_adamw(partial(exact, row_beta=0.9))
     for seed in range(DRAWS):
         pick = random.Random(f"muon {size} {seed}")

@@ -274,3 +274,43 @@ def test_an_edit_between_backward_and_step_is_too_late_for_an_update_in_backward
     loss_of(pair.model, rank()).backward()
     assert pair.optimizer.state[pair.module.second.weight]["exp_avg"].isfinite().all()
     pair.optimizer.step()
+
+
+@on_devices(2)
+@pytest.mark.parametrize("strategy", [{}, FAST, FAST | {"ema": True}])
+def test_a_state_dict_from_before_the_first_step_resets_the_optimizer(strategy):
+    pair = Pair(strategy, "adamw")
+    first = [optimizer.state_dict() for _, optimizer in pair.sides()]
+    assert first[0]["state"] == first[1]["state"] == {}
+    pair.train(2)
+    for (_, optimizer), state_dict in zip(pair.sides(), first, strict=True):
+        optimizer.load_state_dict(state_dict)
+    pair.train(2, 2)
+
+
+@on_devices(2)
+def test_but_it_has_what_was_put_there():
+    pair = Pair(FAST, "adamw")
+    pair.optimizer.state[pair.module.first.weight]["exp_avg_sq"].fill_(2)
+    for _ in range(2):
+        state_dict = saved(pair.optimizer.state_dict())
+        assert any(entry["exp_avg_sq"].eq(2).all() for entry in state_dict["state"].values() if entry)
+        pair.optimizer.load_state_dict(state_dict)
+
+
+@on_devices(3)
+@pytest.mark.parametrize("rule", ["adamw", UNKNOWN["rmsprop"]], ids=["adamw", "rmsprop"])
+def test_one_rank_alone_may_take_its_shard_after_edits(rule):
+    pair, key = Pair(FAST, rule), "exp_avg_sq" if rule == "adamw" else "square_avg"
+    pair.train(2)
+    for model, optimizer in pair.sides():
+        optimizer.state[model.first.weight][key].mul_(2)
+        optimizer.state[model.first.bias][key][:2].fill_(1)
+        optimizer.state[model.second.weight][key] = torch.ones_like(model.second.weight)
+    for reader in range(3):
+        if rank() == reader:
+            shard = copy.deepcopy(pair.optimizer.local_state_dict())
+            assert_saved_like(pair.optimizer, pair.plain)
+        torch.distributed.barrier()
+    pair.optimizer.load_state_dict(shard)
+    pair.train(2, 2)

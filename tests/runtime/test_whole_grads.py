@@ -165,6 +165,51 @@ def test_the_update_leaves_the_gradient_as_it_was(optimizer, kernel, dtype):
         pair.optimizer.zero_grad(), pair.plain.zero_grad()
 
 
+@on_devices(2)
+@layouts
+@pytest.mark.parametrize("zero", [torch.Tensor.zero_, lambda grad: grad.mul_(0)])
+def test_a_step_on_zeros_still_moves_by_momentum_and_decay(zero, layout):
+    pair = Pair(LAYOUTS[layout], "adamw")
+    for step in range(3):
+        backward(pair, step)
+        for model, _ in pair.sides() if step == 1 else ():
+            [zero(param.grad) for param in model.parameters() if param.grad is not None]
+        finish(pair)
+
+
+@on_devices(3)
+@pytest.mark.parametrize("between", ["edit", "read", "read and add"])
+def test_a_whole_value_never_takes_in_a_ranks_own_gradient(between):
+    pair = Pair(FAST, "adamw")
+    for step in range(2):
+        backward(pair, step)
+        for model, _ in pair.sides():
+            for param in (param for param in model.parameters() if param.grad is not None):
+                if between == "edit":
+                    param.grad.sin_()
+                elif rank() == 0:
+                    param.grad.data_ptr()
+                if between == "read and add":
+                    param.grad.add_(param.detach(), alpha=0.1)
+    finish(pair)
+
+
+@on_devices(2)
+def test_an_assignment_to_data_leaves_other_views_as_they_were():
+    pair = Pair(FAST, "adamw")
+    pair.train(1)
+    backward(pair, 1)
+    for model, optimizer in pair.sides():
+        weight = model.first.weight
+        for tensor in (weight.grad, optimizer.state[weight]["exp_avg"]):
+            old, row, alias = tensor.data, tensor[0], tensor.detach()
+            alias.data = tensor.new(tensor.shape).fill_(7)
+            tensor.data = torch.zeros_like(old)
+            row.mul_(2)
+            tensor.data = old + alias / 100
+    finish(pair)
+
+
 @on_devices(3)
 def test_an_edit_comes_before_a_further_backward_and_a_slow_reader_does_not_see_it():
     pair = Pair(FAST, "adamw")

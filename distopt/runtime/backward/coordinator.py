@@ -148,6 +148,8 @@ class Coordinator:
             self._conclusive = (
                 verdict if context.schedule.gathers_in_backward and not step_communicates else None
             )
+        if verdict.in_backward:
+            self._stepper.buffers.note_reduced(verdict)
         late = reduction.late if trailer.late >= 0 else None
         self._gradients.note_namesakes(trailer.used & self._program.namesakes, window.contents.used)
         self._gradients.note_reduced(window.contents.used, context.size > 1, late, loss_scale)

@@ -22,10 +22,10 @@ class Kind(Enum):
     STATE = "the state"
     """Its versions count the rewrites, such as loads, since the ranks last met outside backward."""
     BUFFERS = "the buffers"
-    """Only kept ones have versions, which are epochs."""
+    """Only kept ones have versions: an epoch, or that and the number of a forward in it."""
 
 
-Version = tuple[Kind, int]
+Version = tuple[Kind, Any]
 Name = tuple[str, Hashable]
 """A parameter's name, and which of its tensors is meant."""
 
@@ -57,8 +57,9 @@ class Question(NamedTuple):
     condense: Callable[[Name, Tensor], Any] | None = None
     """The owner applies it to its part, and sends only the result."""
     patience_s: float | None = None
-    """If the version is not kept after so long, the live parts will do."""
+    """If the version is not kept after so long, or by the owner's next handshake, the live parts will do."""
     epoch: int = 0
+    waited_s: float = 0.0
 
 
 class _Dense(NamedTuple):

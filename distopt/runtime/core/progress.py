@@ -63,6 +63,8 @@ class Progress:
 
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
+        self.has_own_state = False
+        """The user has loaded some state, or has edited it."""
         self._count(0)
         self.record(StepResult(self))
 

@@ -20,9 +20,11 @@ from torch import Tensor
 from distopt.errors import DistoptError
 from distopt.runtime.core.fetch import Kind, Parts, Question, Reader, Version, answer_to, on_host
 from distopt.runtime.core.worker import CommWorker, Mark
-from distopt.transport import Group, Responder, Send
+from distopt.transport import Group, NotYet, Responder, Send
 
 _KEPT_STATES = 2
+# An owner waits so long, and then tells the reader to ask again.
+_MOMENT_S = 0.02
 # close() waits this long for the other ranks to close too, so that the memory is free when it returns.
 _CLOSING_S = 1.0
 # torch deals out a few streams of each priority in turn. With one of NCCL's or FSDP's, a new stream could
@@ -59,7 +61,6 @@ class Shelf:
         """Also held while a part is being sent."""
         self._closed = self._has_left = self._is_over = False
         self._problem: str | None = None
-        self._waited_for: tuple[Version | None, float] = (None, 0.0)
         self._stream: Any = None
         self._responder: Responder | None = None
         self.cache: OrderedDict[Any, Tensor] = OrderedDict()
@@ -111,7 +112,11 @@ class Shelf:
             self._kept[version] = parts, mark
             self._changed.notify_all()
 
-    def retain(self, kind: Kind, numbers: Collection[int]) -> None:
+    def drop(self, version: Version) -> None:
+        with self._changed:
+            self._kept.pop(version, None)
+
+    def retain(self, kind: Kind, numbers: Collection[Any]) -> None:
         """Drop the other kept versions."""
         if self._kept:
             with self._changed:
@@ -123,7 +128,15 @@ class Shelf:
         """Around a change of some parameters' state that all ranks make, but each in its own time."""
         if self._responder is not None and (live := self._live[Kind.STATE]()):
             self.keep(self.version(Kind.STATE), copied({name: live[name] for name in names or live}))
-            self.retain(Kind.STATE, range(self._rewrites + 1 - _KEPT_STATES, self._rewrites + 1))
+            with (
+                self._changed
+            ):  # The first version stays, since a reader that is behind is most likely there.
+                if (number := self._rewrites - _KEPT_STATES) > 0 and (Kind.STATE, number) in self._kept:
+                    (first, mark), (later, _) = (
+                        self._kept[Kind.STATE, 0],
+                        self._kept.pop((Kind.STATE, number)),
+                    )
+                    self._kept[Kind.STATE, 0] = {**later, **first}, mark
         try:
             yield
         finally:
@@ -175,21 +188,21 @@ class Shelf:
         def is_there() -> bool:
             if self._settled < question.epoch or question.version in self._kept:
                 return self._settled >= question.epoch
+            if patience is not None:
+                return self._closed or self._posted > question.epoch or question.waited_s > patience
             return kind is not Kind.STATE or self._rewrites >= number or self._settled > question.epoch
 
-        # Sooner than the reader gives up, so that it learns why.
-        self._changed.wait_for(lambda: is_there() or self._closed, 0.9 * self._group.timeout_s)
+        def is_hopeless() -> bool:
+            return self._closed or self._problem is not None or question.waited_s > self._group.timeout_s
+
+        if not self._changed.wait_for(lambda: is_there() or is_hopeless(), _MOMENT_S):
+            raise NotYet
         if self._problem is not None or not is_there():
             raise DistoptError(
                 self._problem
                 or "it has not got as far as the rank that asks. Call step() and load_state_dict() on every "
-                "rank, and if a rank is only slow, raise `timeout_s`."
+                "rank, run the same training forwards there, and if a rank is only slow, raise `timeout_s`."
             )
-        if patience is not None:
-            if self._waited_for[0] != question.version:
-                self._waited_for = question.version, time.monotonic() + patience
-            left = self._waited_for[1] - time.monotonic()
-            self._changed.wait_for(lambda: question.version in self._kept or self._closed, left)
         live = None
         if kind in self._live:  # If the parts are gone, the optimizer is about to be closed.
             self._changed.wait_for(lambda: self._closed or self._live[kind]() is not None, _CLOSING_S * 10)
@@ -227,14 +240,18 @@ class Shelf:
             for target, values in zip(room(found), tensors, strict=True):
                 target.copy_(values)
 
-        rank, question = self._group.rank, question._replace(epoch=self.epoch)
-        with contextlib.ExitStack() as stack:
-            self.settle()
-            if only != rank and self._responder is not None:
-                stack.enter_context(self._worker.waiting())
-                stack.enter_context(self._responder.ask(question, only, room, what))
-            try:
-                if only in (None, rank):
-                    self._answer(question, rank, take)
-            except DistoptError as error:
-                raise DistoptError(f"This rank cannot read its part of {what}: {error}") from None
+        rank, epoch, start, asked = self._group.rank, self.epoch, time.monotonic(), [only]
+        self.settle()
+        while asked:
+            only, question = asked.pop(), question._replace(epoch=epoch, waited_s=time.monotonic() - start)
+            with contextlib.ExitStack() as stack:
+                if only != rank and self._responder is not None:
+                    stack.enter_context(self._worker.waiting())
+                    asked += stack.enter_context(self._responder.ask(question, only, room, what))
+                try:
+                    if only in (None, rank):
+                        self._answer(question, rank, take)
+                except NotYet:
+                    asked.append(rank)
+                except DistoptError as error:
+                    raise DistoptError(f"This rank cannot read its part of {what}: {error}") from None

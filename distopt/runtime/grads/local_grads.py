@@ -35,6 +35,7 @@ class LocalGradients:
         self.params, self.consumed = program.params, program.consumed
         self.kept = program.everything & ~self.consumed
         self._watched = self.kept & program.in_optimizer
+        self._accumulates = any(one.steps > 1 for one in policy.accumulations)
         self._watch = EditWatch(self.params, self._watched)
         self.ledger = Ledger([spec.name for spec in program.specs], policy.consumed_by)
         self._placeholders: list[Any] = [_NO_PLACEHOLDER] * len(self.params)
@@ -87,8 +88,15 @@ class LocalGradients:
         """A clip that was asked for, and that has to wait for the window's whole gradient."""
         self.ran = self.unsent = self.by_hand = False
         """A backward has run; something here is not reduced yet; the user has set a `.grad`."""
+        self.wiped = False
+        """All consumed gradients were zeroed. `step()` would use those zeros, but a backward starts anew."""
         self._averaged = False
         """The kept gradients hold other ranks' as well."""
+
+    @property
+    def counts(self) -> bool:
+        """Whether the micro-batch has anything but zeros."""
+        return bool(self.weight) and not self.wiped
 
     def limit_norm(self, max_norm: float) -> None:
         self.max_norm = max_norm if self.max_norm is None else min(max_norm, self.max_norm)
@@ -209,7 +217,8 @@ class LocalGradients:
         self.present &= ~gone
         self.zeroed = self.zeroed & ~gone | zeroed & ~self._foreign
         self.cleared |= gone | zeroed
-        if gone | zeroed == covered:
+        self.wiped |= gone | zeroed == covered
+        if self.wiped and (uncover or gone == covered or self._accumulates or not self.ran):
             self._forget()
         self._covered = covered & ~gone
         if uncover:
@@ -256,6 +265,8 @@ class LocalGradients:
     def inspect_outside_backward(self, another_pass: bool = False) -> None:
         """`inspect`, which can here also tell a gradient that was set by hand."""
         self.inspect()
+        if self.wiped and (another_pass or self.ledger.added):
+            self._forget()
         self._notice_edits(another_pass)
         if self._set_by_hand():
             self.unsent = self.by_hand = True

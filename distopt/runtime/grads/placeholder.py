@@ -177,11 +177,15 @@ class ConsumedGrad(StandIn):
         if func is _aten.zero_.default or (func is _aten.fill_.Scalar and args[1] == 0):
             ledger.zero(source.number)
             return self
+        if func is _aten.add_.Tensor and self.is_root and _can_be_added(args[1], self):
+            if autograd.in_backward():  # Its first gradient comes before distopt learns of the pass.
+                ledger.close(0)
+            if source.edited() is None:
+                ledger.add(source.number, args[1], kwargs.get("alpha", 1))
+                source.follow(lambda values: values.add_(args[1].to(values.device), **kwargs))
+                return self
         if source.value is not None:
             return None
-        if func is _aten.add_.Tensor and self.is_root and _can_be_added(args[1], self):
-            ledger.add(source.number, args[1], kwargs.get("alpha", 1))
-            return self
         if (dtype := widened_to(func, self, kwargs)) is not None:
             copy = Gradient(source.like.to(dtype), source.device, ledger, source.number)
             copy.stay(ledger.serve().snapshot(source.number))

@@ -44,6 +44,12 @@ def _make(pending: Pending, state: ParamState, key: Hashable, own: Tensor) -> Te
     return own.copy_(pending.whole)
 
 
+def make_all(pending: dict[Name, Pending], state: ParamState, tensors: dict[Hashable, Tensor]) -> None:
+    for key, own in tensors.items():
+        if (name := (state.spec.name, key)) in pending:
+            _make(pending[name], state, key, own)
+
+
 class Handouts:
     """It lasts as long as the optimizer. For the model's threads, while the worker is idle."""
 
@@ -129,23 +135,23 @@ class Handouts:
 
         return {key: tree_map(partial(local, key), value) for key, value in entry.items()}
 
+    def edited(self) -> dict[Name, Pending]:
+        pending = {name: source.pending() for name, source in self.open.items()}
+        return {name: own for name, own in pending.items() if own.whole is not None or own.edits}
+
     def take_pending(self) -> dict[Name, Pending]:
         """For `write`. It no longer holds the tensors, so that `let_go` sees who else does."""
-        pending = {}
+        pending = self.edited()
         while self.open:
             name, source = self.open.popitem()
-            if (own := source.pending()).whole is not None or own.edits:
-                pending[name] = own
-            else:
+            if name not in pending:
                 source.close()
         return pending
 
     def write(self, pending: dict[Name, Pending], states: Iterable[ParamState]) -> None:
         """On this rank's parts of these parameters' state."""
         for state in states if pending else ():
-            for key, own in own_tensors(state).items():
-                if (name := (state.spec.name, key)) in pending:
-                    _make(pending[name], state, key, own)
+            make_all(pending, state, own_tensors(state))
         for source in filter(None, map(self._sources.get, pending)):
             source.close()
 

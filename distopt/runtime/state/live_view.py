@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from distopt._compat.autograd import version
 from distopt.errors import DistoptError
+from distopt.kernels.coded import plain
 from distopt.meta import STAGE_STATE
 from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.fetch import Name
-from distopt.runtime.state.handouts import Handouts, in_entry
+from distopt.runtime.state.handouts import Handouts, in_entry, make_all
 from distopt.runtime.state.optimizer_state import OptimizerState
 from distopt.runtime.state.param_state import ParamState
 from distopt.runtime.state.whole_state import Pending, WholeState, outline_of, own_tensors, tensors_of
@@ -131,6 +132,30 @@ class LiveView:
         for key, value in self.extras(state).items():
             saved[key] = saved[key] | value if isinstance(key, Tensor) else value
         return saved
+
+    def is_edited(self, state: OptimizerState) -> bool:
+        return bool(self.handouts.edited() or self.extras(state) or any(self._changes(state)))
+
+    def as_edited(self, state: OptimizerState) -> Callable[[ParamState], tuple[dict[str, Tensor], Entry]]:
+        """`ParamState.split`, with the user's edits made on copies. Other ranks may not be as far."""
+        changes, pending = {one.state.spec.name: one for one in self._changes(state)}, self.handouts.edited()
+        names = changes.keys() | {name for name, _ in pending}
+
+        def split(own: ParamState) -> tuple[dict[str, Tensor], Entry]:
+            flat, rest = own.split()
+            if own.spec.name not in names:
+                return flat, rest
+            flat, rest = {key: plain(one).clone() for key, one in flat.items()}, copy.deepcopy(rest)
+            make_all(pending, own, own_tensors(own, (flat, rest)))
+            _, changed, removed = changes.get(own.spec.name, (own, {}, ()))
+            for key, value in changed.items():
+                is_flat = key in STAGE_STATE or (own.known and key != "step")
+                (flat if is_flat else rest)[key] = _own(own, key, value)
+            for key in removed:
+                (flat if key in flat else rest).pop(key, None)
+            return flat, rest
+
+        return split
 
     def flush(self, state: OptimizerState) -> bool:
         """Let the buckets have all that the user has done. Returns whether there was anything."""

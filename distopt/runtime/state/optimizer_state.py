@@ -23,6 +23,8 @@ from distopt.runtime.state.save import PROGRESS
 from distopt.runtime.state.whole_state import offered
 
 _ADDED = "added_options"
+_STAGES = "distopt_stages"
+"""torch.optim makes its state only where an entry is empty, so until then the stages' tensors go here."""
 
 
 class Loading(NamedTuple):
@@ -69,6 +71,7 @@ class OptimizerState:
 
     def edit(self, changes: Iterable[tuple[ParamState, Entry, Collection[str]]]) -> None:
         hyper = Hyperparams(self._inventory.groups, self._inventory.rules)
+        self._progress.has_own_state = True
         for state, changed, removed in changes:
             state.edit(changed, removed, hyper)
 
@@ -90,7 +93,7 @@ class OptimizerState:
     def has_gradients(self) -> bool:
         """Whether a backward has run since the last update, and was not cleared."""
         self._window.gradients.inspect()
-        return bool(self._window.gradients.weight) and any(p.grad is not None for p in self._program.params)
+        return self._window.gradients.counts and any(p.grad is not None for p in self._program.params)
 
     # Saving.
 
@@ -125,13 +128,29 @@ class OptimizerState:
             for param in group["params"]
         }
 
-    def portable(self) -> dict[Tensor, Entry]:
+    def yet_to_be_made(self) -> list[Tensor]:
+        """The parameters for which torch.optim would have no entry, since it has not stepped."""
+        if self._progress.update_count or self._progress.has_own_state:
+            return []
+        rules = self._inventory.rules
+        return [
+            one.param for one in self.params() if (rule := rules[one.spec.group]) and rule.name != "adagrad"
+        ]
+
+    def portable(self, split: Callable[[ParamState], tuple[dict[str, Tensor], Entry]]) -> dict[Tensor, Entry]:
         self.complete()
         drifts = self._context.ownership.drifts
-        return self.empty_entries() | {state.param: save.portable(state, drifts) for state in self.params()}
+        return self.empty_entries() | {
+            one.param: save.portable(one, *split(one), drifts) for one in self.params()
+        }
 
-    def state_dict(self, entries: Mapping[Any, Any], in_groups: bool) -> dict[str, Any]:
-        """In torch.optim's layout. With `in_groups`, the progress is in the first group as well."""
+    def state_dict(
+        self, entries: Mapping[Any, Any], in_groups: bool, unmade: Collection[Tensor] = ()
+    ) -> dict[str, Any]:
+        """In torch.optim's layout. With `in_groups`, the progress is in the first group as well.
+
+        The entries that are `unmade` are left out, but for the stages' tensors.
+        """
         numbers: dict[int, int] = {}
         groups = []
         for group in self._inventory.groups:
@@ -143,7 +162,15 @@ class OptimizerState:
             groups[0] |= self._progress_for_group()
         else:
             state = save.loose_state(progress) | state
-        return {"state": state, "param_groups": groups, PROGRESS: progress}
+        left_out = {number: state.pop(number) for number in (numbers[id(param)] for param in unmade)}
+        staged = {
+            number: {key: entry[key] for key in keys}
+            for number, entry in left_out.items()
+            if (keys := sorted(entry.keys() & STAGE_STATE))
+        }
+        return {"state": state, "param_groups": groups, PROGRESS: progress} | (
+            {_STAGES: staged} if staged else {}
+        )
 
     def _progress_for_group(self) -> Entry:
         """The progress again, if a run depends on it, since `get_state_dict` keeps only state and groups."""
@@ -182,9 +209,12 @@ class OptimizerState:
         self.require_closed_window("load_state_dict()")
         inventory = self._inventory
         try:
-            saved, states = list(state_dict["param_groups"]), dict(state_dict["state"])
+            saved, states = (
+                list(state_dict["param_groups"]),
+                {**state_dict.get(_STAGES, {}), **state_dict["state"]},
+            )
             keys = [list(group["params"]) for group in saved]
-        except (KeyError, TypeError, ValueError, IndexError):
+        except (AttributeError, KeyError, TypeError, ValueError, IndexError):
             raise CheckpointError(
                 "This is not an optimizer's state dict. Pass what state_dict() returned."
             ) from None
@@ -280,6 +310,7 @@ class OptimizerState:
     ) -> None:
         """Overwrite everything. The entries are asked for one bucket at a time."""
         load.set_groups(self._inventory, groups)
+        self._progress.has_own_state = False
         self._write(self._program.optimized, entry_of)
         self._progress.load_state_dict(progress)
         if counters := dict(enumerate(progress.get("counters", ()))):
@@ -302,7 +333,9 @@ class OptimizerState:
     def _write(self, buckets: Sequence[OptimizedBucket], entry_of: Callable[[ParamState], Entry]) -> None:
         hyper = Hyperparams(self._inventory.groups, self._inventory.rules)
         for bucket in buckets:
-            bucket.optimizer.load(list(map(entry_of, states_of([bucket]))), hyper)
+            entries = list(map(entry_of, states_of([bucket])))
+            self._progress.has_own_state |= any(one.keys() - STAGE_STATE - {SHARD, "step"} for one in entries)
+            bucket.optimizer.load(entries, hyper)
 
     def _most_steps(self, entries: Mapping[Tensor, Entry]) -> int:
         """The update count of a state that does not tell it. All ranks must arrive at the same."""

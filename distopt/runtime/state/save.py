@@ -60,15 +60,14 @@ def loose_state(progress: Mapping[str, Any]) -> dict[Any, Any]:
     return dict(counters[0].get("state", {})) if len(counters) == 1 else {}
 
 
-def portable(state: ParamState, drifts: bool) -> Entry:
+def portable(state: ParamState, flat: dict[str, Tensor], rest: Entry, drifts: bool) -> Entry:
     """With `drifts`, each rank's entry is under a key of its own."""
-    flat, rest = state.split()
     entry: Entry = {key: _described(state.of(key), plain(tensor)) for key, tensor in flat.items()}
     if not state.known:
         # A tuple is saved as one value, so a fresh optimizer has its key.
         entry[PACKED] = (Mark("state"), rest) if state.present or state.writes() else Mark("on another rank")
     elif flat or state.param.requires_grad:
-        entry["step"] = rest["step"].to("cpu", copy=True)
+        entry["step"] = torch.as_tensor(rest.get("step", 0.0)).to("cpu", copy=True)
     return {state.rank_key: entry} if state.per_rank or state.namesake or drifts else entry
 
 

@@ -67,17 +67,21 @@ class StateDicts:
                 "Leave that option out, or use distopt.save()."
             )
         if wanted and not wanted.full:
+            self.flush()
             return self._portable()
         entries = self.view.whole(self.state) if self._copy is None else self._copy
-        return self.state.state_dict(entries, in_groups=bool(wanted))
+        unmade = [] if wanted else self.state.yet_to_be_made()
+        if unmade and self.view.is_edited(self.state):
+            unmade = []
+        return self.state.state_dict(entries, bool(wanted), unmade)
 
     def local(self) -> dict[str, Any]:
         partial = any(own.scattered or own.spread for own in self.state.params())
         return self._portable() if partial else self.whole()
 
     def _portable(self) -> dict[str, Any]:
-        self.flush()
-        entries = self.state.portable()
+        with torch.inference_mode(False), torch.no_grad():
+            entries = self.state.portable(self.view.as_edited(self.state))
         for key, value in self.view.extras(self.state).items():
             entries[key] = entries[key] | value if isinstance(key, Tensor) else value
         return self.state.state_dict(entries, in_groups=True)

@@ -13,6 +13,7 @@ from distopt._compat.stand_in import StandIn, is_foreach, written_names
 from distopt._compat.tensors import tree_leaves
 from distopt.runtime.buckets import parts
 from distopt.runtime.buckets.bucket import OptimizedBucket
+from distopt.runtime.buckets.store import Entry
 from distopt.runtime.core.fetch import Kind, Name, Part, Place, Reader
 from distopt.runtime.core.whole import Whole
 from distopt.runtime.state.param_state import ParamState
@@ -154,9 +155,11 @@ def from_outline(outline: bytes, tensor: Callable[[int, Tensor, bool], Tensor]) 
     return Filler(io.BytesIO(outline)).load()
 
 
-def own_tensors(state: ParamState) -> dict[Hashable, Tensor]:
+def own_tensors(
+    state: ParamState, split: tuple[dict[str, Tensor], Entry] | None = None
+) -> dict[Hashable, Tensor]:
     """This rank's elements of each tensor that is spread, by the second half of its `Name`."""
-    flat, rest = state.split()
+    flat, rest = split or state.split()
     found: dict[Hashable, Tensor] = {key: state.adapter.locate(held, 0)[0] for key, held in flat.items()}
     for key, value in rest.items() if not state.known else ():
         found |= {(key, number): tensor for number, tensor in enumerate(tensors_of(value))}

@@ -1,11 +1,13 @@
-"""After each update, the model's buffers come from one rank. As under DDP, that is when forward begins.
+"""As under DDP, the model's buffers come from one rank when a forward begins, if the last one has trained.
 
-Until then they are each rank's own, so the loop may reduce them. A forward that trains takes part in a
-broadcast. One that evaluates may be a single rank's, so it fetches them instead. Where DDP has no say, as
-when a rank had no data, or where forward is out of sight, they are copied in `step()`.
+Until then they are each rank's own, so the loop may reduce them. After an update, a forward that trains takes
+part in a broadcast, and so it does after a backward that is expected to be followed by another. Any other may
+be a single rank's, so it fetches them instead. Where DDP has no say, as when a rank had no data, or where
+forward is out of sight, they are copied in `step()`.
 """
 
 import contextlib
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from distopt._compat.autograd import in_backward
 from distopt._compat.calls import before_calls, is_compiled, was_traced
 from distopt.runtime.buckets import replicas
 from distopt.runtime.buckets.buffers import Buffers, describe, is_writable, preserved
@@ -31,6 +34,8 @@ _SAME_SHAPE = (
 )
 # The first rank may never begin a forward. After so long, it has made any edit that another rank has.
 PATIENCE_S = 5.0
+# The first rank keeps copies for the others for so many forwards between two handshakes.
+_MOST_AHEAD = 256
 
 
 class _Fields(NamedTuple):
@@ -39,6 +44,7 @@ class _Fields(NamedTuple):
     """They come from the first rank that has the highest."""
     seen: bool
     """The rank has seen a forward begin since the last update."""
+    follows: bool
     early: int
     """A digest of their names and shapes."""
     late: int
@@ -66,6 +72,10 @@ class BufferSync:
         self._due: dict[str, Tensor] | None = None
         """The buffers as they were in `step()`, until their broadcast has begun."""
         self._seen = self._ever_seen = self._taken = self._offered = False
+        self._follows = False
+        """The last forward has trained, and was not under `no_sync()`."""
+        self.syncing: Callable[[], bool] = lambda: True
+        self._forwards, self._reductions, self._expected = (0, 0), 0, 0
         self._epoch, self._live, self._sent = 0, _Live(), Pending()
         self._open: Callable[[], None] = lambda: None
         self._flats: list[Tensor] = []
@@ -95,9 +105,9 @@ class BufferSync:
             early, late = describe(buffers.named()), describe(buffers.named(late=True))
         standing = (0 if window.bad_batch else 2) + (window.weight > 0)
         digests = digest(early) if early else 0, digest(late) % 2**32 if late else 0
-        return Section(
-            _Fields(bool(buffers), standing, self._seen, *digests), "?B?QI", partial(self._judge, early)
-        )
+        follows = self._follows and call.op is Op.BACKWARD and not window.bad_batch
+        fields = _Fields(bool(buffers), standing, self._seen, follows, *digests)
+        return Section(fields, "?B??QI", partial(self._judge, early))
 
     def _judge(self, early: Mapping[str, Any], verdict: Verdict) -> None:
         if not verdict.reduces:
@@ -106,6 +116,17 @@ class BufferSync:
     @staticmethod
     def on_any_rank(verdict: Verdict) -> bool:
         return any(verdict[_Fields].has_buffers)
+
+    def note_reduced(self, verdict: Verdict) -> None:
+        """Expect as many backwards as the last update had."""
+        self._reductions += 1
+        if self._transport is None:
+            return
+        self._context.shelf.retain(Kind.BUFFERS, ())
+        if self._reductions < self._expected and all(verdict[_Fields].follows):
+            self.defer()
+            self._open()
+            self._close_gates()
 
     # In step().
 
@@ -124,6 +145,7 @@ class BufferSync:
         self._source, self._late_agree = everyone.standing.index(max(everyone.standing)), late_agree
         usual = min(everyone.standing) == _BEST and not self._context.ownership.drifts
         self._defers = usual and all(everyone.seen)
+        self._reductions, self._expected = 0, self._reductions
 
     def _named(self) -> dict[str, Tensor]:
         named = self._buffers.named() | (self._buffers.named(late=True) if self._late_agree else {})
@@ -148,7 +170,7 @@ class BufferSync:
     def watch(self) -> None:
         """Look out for the next forward, unless the compiler has hidden all so far."""
         self._open()
-        self._ever_seen, self._seen = self._ever_seen or self._seen, False
+        self._ever_seen, self._seen, self._follows = self._ever_seen or self._seen, False, False
         hidden = not self._ever_seen and self.window.count and was_traced(self._model)
         if self._transport is not None and not hidden:
             self._close_gates()
@@ -156,15 +178,19 @@ class BufferSync:
     def _close_gates(self) -> None:
         self._open = before_calls(self._buffers.owners(), self._enter, hide=not self._ever_seen)
 
+    def _close_first_gate(self) -> None:
+        self._open()
+        self._open = before_calls([self._model], self._enter, hide=False)
+
     @contextlib.contextmanager
     def preserved(self, model: nn.Module) -> Iterator[None]:
         """Undoes whatever is done to the model's buffers inside."""
-        before = self._taken, self._offered
+        before = self._taken, self._offered, self._follows
         try:
             with preserved(model):
                 yield
         finally:
-            self._taken, self._offered = before
+            self._taken, self._offered, self._follows = before
 
     # In forward.
 
@@ -174,15 +200,22 @@ class BufferSync:
         if self._context.worker.is_this_thread() or self._context.failure is not None:
             return None
         self._seen = self._ever_seen = True
-        if self._due is None:
-            return None
-        with self._context.all_or_nothing():
-            if torch.is_grad_enabled() and (module.training or self._model.training):
+        if in_backward():  # An activation checkpoint repeats a forward.
+            return self._close_gates
+        context, trains = self._context, torch.is_grad_enabled() and (module.training or self._model.training)
+        with context.all_or_nothing():
+            if self._due is None:
+                if self._follows and module is self._model:
+                    self._fetch_again(trains)
+            elif trains:
                 self._broadcast()
-                return None
-            if not self._taken:
+            elif not self._taken:
                 self._fetch()
-        return self._close_gates
+        usual = context.accumulation.steps == 1 and not context.ownership.drifts
+        self._follows = trains and usual and module is self._model and self.syncing()
+        if self._due is not None:
+            return self._close_gates
+        return self._close_first_gate if usual and module is self._model else None
 
     def _now(self) -> list[Tensor]:
         """The due buffers. One that has another shape by now is left out, with the old one in its place."""
@@ -204,6 +237,27 @@ class BufferSync:
             (values,) = context.shelf.reader.values(question, 0, "the buffers")["", None]
             replicas.overwrite(self._now(), values)
         self._taken = True
+
+    def _fetch_again(self, trains: bool) -> None:
+        """A rank keeps its own if the first rank runs no such forward."""
+        shelf, named, (epoch, number) = self._context.shelf, self._named(), self._forwards
+        epoch, number = self._forwards = shelf.epoch, number + 1 if epoch == shelf.epoch else 1
+        version = Kind.BUFFERS, self._forwards
+        if self._context.rank == 0:
+            copies = [buffer.detach().clone() for buffer in named.values()]
+            parts = {"names": Part(tuple(named)), "values": Part(copies.copy)}
+            shelf.keep(version, {} if self.window.bad_batch else {"": parts})  # type: ignore[dict-item]
+            shelf.drop((Kind.BUFFERS, (epoch, number - _MOST_AHEAD)))
+            return
+        names = [("", "names"), ("", "values")]
+        question = Question(version, names, patience_s=math.inf if trains else PATIENCE_S)
+        if answers := shelf.reader.values(question, 0, "the buffers"):
+            for name, values in zip(*(answers[one][0] for one in names), strict=True):
+                if (own := named.get(name)) is not None and (own.shape, own.dtype) == (
+                    values.shape,
+                    values.dtype,
+                ):
+                    replicas.overwrite([own], [values])
 
     def _broadcast(self) -> None:
         """The first rank does not wait, since its forward may be its own."""
