@@ -240,6 +240,10 @@ class DistributedOptimizer(Optimizer):
         """Collective. Inside this context the model holds the `ema` average, and afterwards its own bits."""
         return averaged_weights(self._engine.chain.stages, self._engine)
 
+    def asleep(self) -> AbstractContextManager[None]:
+        """Between updates. Inside, the state and distopt's buffers are off the device. Not collective."""
+        return self._engine.asleep()
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def consolidate_state_dict(self, to: int = 0) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt.meta import Job
-from distopt.runtime import named_parameters
+from distopt.runtime import named_parameters, plain_name
 from distopt.strategy import schema
 
 _CLASSES = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}
@@ -55,7 +55,7 @@ def _not_hidden(module: nn.Module, flatten: bool) -> set[Tensor]:
     """Embeddings, the output head, and whatever is neither a matrix nor a stack of several."""
     others: set[Tensor] = set()
     for name, part in module.named_modules():
-        head = isinstance(part, nn.Linear) and _HEAD.fullmatch(name.replace("_orig_mod.", ""))
+        head = isinstance(part, nn.Linear) and _HEAD.fullmatch(plain_name(name))
         if head or isinstance(part, nn.Embedding | nn.EmbeddingBag):
             others.update(part.parameters())
         if callable(find := getattr(part, "get_output_embeddings", None)) and isinstance(
@@ -87,7 +87,7 @@ def _build(
     for group in block.groups:
         job.require_matches(f"{key}.groups", group.match, shapes)
         names = [name for name in rest if any(one.matches(name, len(shapes[name])) for one in group.match)]
-        if not names:
+        if not names and not job.resolution.elsewhere:
             patterns = ", ".join(map(str, group.match))
             raise job.refusal(
                 f"{key}.groups", f"earlier groups take all that {patterns} matches. Move this group up."

@@ -42,7 +42,7 @@ COMBINED: dict[str, dict[str, Any]] = {
     "ema": {"ema": {}},
 }
 OF_TORCH = set(schema.Rule.model_fields) - {"ns_dtype", "flatten", "split", "row_beta"}
-_TYPES = {"number": "number", "integer": "whole number", "boolean": "`true`, `false`"}
+_TYPES = {"string": "text", "number": "number", "integer": "whole number", "boolean": "`true`, `false`"}
 _NAMED = {
     "ParameterSelector": "[selectors](#selecting-parameters)",
     "Group": "mappings",

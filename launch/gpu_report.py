@@ -45,9 +45,9 @@ TEST_FILES = {
     "training and checkpoints": """runtime: parity random_late random random_loops random_habits
         random_compress loop stock_loops grad accumulate precision ema monitor groups weight_edits state_edits
         whole_grads fetch buffers random_operators
-        any_optimizer optimizer_habits own_methods muon;
-        checkpoint: resume state_dict groups export fine_tuning;
-        functional: wrap; split: muon training saving experts random""",
+        any_optimizer optimizer_habits own_methods muon random_muon optimizer_lookups sleep;
+        checkpoint: resume state_dict groups export fine_tuning random;
+        functional: wrap; split: stage_3 scripts pipelines muon training saving experts random""",
 }
 _CARD = "card: "
 _LIST_CARDS = (

@@ -1,13 +1,16 @@
 """DTensors and FSDP2. Their modules are slow to import, and there is none of either until that is done."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distopt._compat.names import require_members, require_names
+from distopt._compat.tensors import tree_leaves, tree_map
 
 LOCAL = "_local_tensor"
 """Whatever reads a DTensor's values goes through this attribute."""
@@ -21,6 +24,19 @@ def is_dtensor(value: Any) -> bool:
 def local_tensor(tensor: Tensor) -> Tensor:
     """The very object that a DTensor holds. Any other tensor is its own."""
     return getattr(tensor, LOCAL, tensor)
+
+
+def has_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def as_gradient(param: Any, local: Tensor, mixes: bool) -> Tensor:
+    """A DTensor like `param` around this very tensor. With `mixes`, it goes into one list with any other."""
+    if mixes:
+        from distopt._compat.mixed_grads import MixableGrad as kind
+    else:
+        from torch.distributed.tensor import DTensor as kind  # type: ignore[assignment]
+    return kind(local, param._spec, requires_grad=False)
 
 
 def origin(tensor: Any) -> tuple[int, ...]:
@@ -42,6 +58,10 @@ class FsdpParam:
     def dims(self) -> int:
         """How many of the first dimensions of the parameter's mesh are FSDP's."""
         return self._own.mesh_info.mesh.ndim
+
+    @property
+    def shards(self) -> int:
+        return getattr(self._own.mesh_info, "shard_mesh_size", 1)
 
     @property
     def on_host(self) -> bool:
@@ -83,6 +103,7 @@ class FsdpUnit:
         self._groups = list(filter(None, state._fsdp_param_groups if several else [state._fsdp_param_group]))
         for group in self._groups:
             require_members(group, "fsdp_params post_backward reshard reduce_grads all_reduce_grads")
+            require_members(group, "_all_gather_comm _reduce_scatter_comm gradient_divide_factor mp_policy")
             for own in group.fsdp_params[:1]:
                 require_members(own, "_module_info mesh_info offload_to_cpu")
                 require_members(own, "sharded_param _sharded_param_data reset_sharded_param")
@@ -92,19 +113,49 @@ class FsdpUnit:
             for own in group.fsdp_params:
                 yield own._module_info.module, FsdpParam(own)
 
-    def before_gradients(self, callback: Callable[[], None]) -> list["Patch"]:
-        """FSDP is to call this on the model's stream, whenever it is about to handle new gradients."""
+    def around_gradients(
+        self, before: Callable[[], None], after: Callable[[list[Tensor]], None]
+    ) -> list[Patch]:
+        """FSDP is to call these on the model's stream, whenever it handles some new gradients."""
 
-        def patched(group: Any, original: Callable[..., Any], *args: Any) -> Any:
+        def patched(group: Any, original: Callable[..., Any], *args: Any) -> None:
             whole = (getattr(own, "_unsharded_param", None) for own in group.fsdp_params)
             if any(param is not None and param.grad is not None for param in whole):
-                callback()
-            return original(*args)
+                before()
+            original(*args)
+            after([own.sharded_param for own in group.fsdp_params])
 
         return [
             Patch(group, "post_backward", partial(patched, group, group.post_backward))
             for group in self._groups
         ]
+
+    def shard_groups(self) -> list[Any]:
+        found = (getattr(group.mesh_info, "shard_process_group", None) for group in self._groups)
+        return [one for one in found if one is not None and one.size() > 1]
+
+    def communicate_by(self, gather: Any, reduce: Any) -> None:
+        """What `set_custom_all_gather` and its like do. Collectives of the user's own stay."""
+        for group in self._groups:
+            for name, comm in (("_all_gather_comm", gather), ("_reduce_scatter_comm", reduce)):
+                now = getattr(group, name)
+                if comm and (hasattr(now, "is_distopts") or type(now).__name__.startswith("Default")):
+                    setattr(group, name, comm)
+
+    def reduce_dtypes(self) -> list[Any]:
+        return [group.mp_policy.reduce_dtype or group.mp_policy.param_dtype for group in self._groups]
+
+    @contextlib.contextmanager
+    def taking_mean(self, batches: int) -> Iterator[None]:
+        """Inside, it gives the mean over that many batches, whatever the user has told it to divide by."""
+        told = {one: one.gradient_divide_factor for one in self._groups if one.gradient_divide_factor}
+        for group in told:
+            group.gradient_divide_factor = None if group.mesh_info.mesh.size() == batches else batches
+        try:
+            yield
+        finally:
+            for group, factor in told.items():
+                group.gradient_divide_factor = factor
 
     def reshard(self) -> None:
         for group in self._groups:
@@ -125,3 +176,15 @@ def fsdp_units(model: nn.Module) -> list[FsdpUnit]:
     sharded = (module for module in list(registered) if isinstance(module, fsdp.FSDPModule))
     units, ours = map(FsdpUnit, dict.fromkeys(m._get_fsdp_state() for m in sharded)), set(model.modules())
     return [unit for unit in units if any(module in ours for module, _ in unit.params())]
+
+
+def _is_live_view(value: Any) -> bool:
+    return type(value) is Tensor and value.requires_grad and value._is_view()
+
+
+@torch.compiler.disable
+def without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook. An edit in place of an output that is a view would drop FSDP's hook for backward."""
+    if not any(map(_is_live_view, tree_leaves(output))):
+        return None
+    return tree_map(lambda x: torch.ops.aten._unsafe_view(x, x.shape) if _is_live_view(x) else x, output)

@@ -16,12 +16,15 @@ from distopt.checkpoint.digests import digests, has_digest
 from distopt.checkpoint.index import CHUNK_BYTES
 from distopt.checkpoint.names import Names
 from distopt.checkpoint.reader import whole_box
+from distopt.checkpoint.stages import merged
 from distopt.checkpoint.view import EXTRA, INFO, MODEL, PACKED, RANK_EXTRA, SCALES, STATE, of_rank
 from distopt.checkpoint.writer import Parts
 from distopt.kernels.coded import Coded, StateColumn, plain
 from distopt.kernels.compact import GROUP, groups
 from distopt.plan import Spread
 from distopt.runtime import Box, Engine, Frame, ParamState, boxes, digest, fingerprint
+
+_OPTIONS = "An option in the optimizer's groups"
 
 
 def _chunks(flat: Tensor, start: int, like: Tensor) -> list[Box]:
@@ -52,9 +55,9 @@ class Contents:
         self._experts = {name: one.count for name, one in self._spreads.items() if one and not one.cut}
         self._coded: dict[str, Any] = {}
         """How the elements lie in memory, for each parameter whose state is 8-bit codes."""
-        if not context.rank:
+        if not (in_job := context.job_control.group.rank):
             self.parts.add_value(EXTRA, values.encode(extra, "`extra`"))
-        self.parts.add_value(of_rank(context.rank, RANK_EXTRA), values.encode(rank_extra, "`rank_extra`"))
+        self.parts.add_value(of_rank(in_job, RANK_EXTRA), values.encode(rank_extra, "`rank_extra`"))
 
         # Those that are unshared, and those of a model of which only a part was wrapped.
         ignored = set(names.module.parameters()) - set(inventory.shared_parameters().values())
@@ -67,6 +70,8 @@ class Contents:
         self.base = [name for name, param in names.params.items() if param in untouched]
         """The parameters that training has not changed, as far as this rank can tell."""
         self._left_out: dict[str, str] = {}
+        self.of_stage: tuple[bytes, dict[str, str]] | None = None
+        """In a pipeline, on the first rank of each stage: its info and its ties, after `gather`."""
 
     def digests_of(self, base: set[str]) -> dict[str, str]:
         """Collective. Also of the entries that belong to those parameters, as the scales of 4-bit ones do."""
@@ -114,15 +119,25 @@ class Contents:
         self._add_state()
         self.parts.end_section()
         # Between two averagings, an unknown optimizer's counters follow its own rank's gradients.
-        if not self.rank or any(ignored) or (self.drifts and None in self.engine.inventory.rules):
+        if self.engine.context.pipe is not None:
+            if not self.rank:
+                self.of_stage = values.encode(self._info([]), _OPTIONS), names.ties
+        elif not self.rank or any(ignored) or (self.drifts and None in self.engine.inventory.rules):
             candidates = sorted({name for some in ignored for name in some})
             unshared = [name for name in candidates if len({other.get(name) for other in prints}) > 1]
             unshared += [
                 names.of[s.param] for s in self.engine.state.params() if s.per_rank and not s.spec.local
             ]
-            info = values.encode(self._info(unshared), "An option in the optimizer's groups")
+            info = values.encode(self._info(unshared), _OPTIONS)
             self.parts.add_value(of_rank(self.rank, INFO), info)
         return self.parts
+
+    def join_stages(self, stages: Sequence[tuple[bytes, dict[str, str]]]) -> None:
+        """Given every `of_stage` that there is."""
+        if not self.engine.context.job_control.group.rank:
+            info = merged([values.decode(own, "a stage's info") for own, _ in stages])
+            self.parts.add_value(INFO, values.encode(info, _OPTIONS))
+        self.names.ties = {name: first for _, ties in stages for name, first in ties.items()}
 
     def aliases(self) -> dict[str, str]:
         """A weight with several names is written once."""

@@ -68,7 +68,7 @@ def _among_ranks(engines: Sequence[Engine]) -> Iterator[Ranks]:
             stack.enter_context(engine.mean_weights())
             stack.enter_context(engine.collective(Op.EXPORT))
         if engines:
-            control, guard = engines[0].context.control, engines[0].context.all_or_nothing
+            control, guard = engines[0].context.job_control, engines[0].context.all_or_nothing
         else:
             team, guard = cluster.find_team(None, torch.device("cpu")), contextlib.nullcontext  # type: ignore[assignment]
             control = Control(Group(team.ranks, team.index, "gloo", team.timeout_s, mesh=False))
@@ -138,7 +138,8 @@ def _export(location: Any, model: nn.Module, engines: Sequence[Engine], ranks: R
 
     _, ((marker, taken), *_) = ranks.on_disk(lambda: None if ranks.rank else begin(), lambda told: told)
     sizes = {key: entry.like.nbytes for key, entry in entries.items()}
-    output = Output(path, sizes, {"ties": names.ties, "periods": periods}, taken)
+    ties = {name: first for own in ranks.run(lambda: names.ties, dict)[1] for name, first in own.items()}
+    output = Output(path, sizes, {"ties": ties, "periods": periods}, taken)
     try:
         _, seeing = ranks.on_disk(lambda: not ranks.rank or folders.sees(path / marker), bool)
         _write(output, entries, names, [rank for rank, sees in enumerate(seeing) if sees], ranks)

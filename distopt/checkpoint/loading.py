@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,11 @@ from distopt.checkpoint.places import Location, as_path, exists
 from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.reader import Reader, open_checkpoint
 from distopt.checkpoint.restoring import ModelRestorer, StateRestorer
+from distopt.checkpoint.stages import without
 from distopt.checkpoint.view import EXTRA, INFO, RANK_EXTRA, View, of_rank
 from distopt.errors import CheckpointError
 from distopt.optimizer import DistributedOptimizer
-from distopt.runtime import Engine, Op, digest
+from distopt.runtime import Engine, Op, digest, plain_name
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,10 @@ def load(
             for other in engines_of(require_model(model, "second")):
                 other.synchronize()
                 other.state.require_closed_window("distopt.load()")
-            engine, ranks = None, Ranks.alone("load", shown=not _place(model)[0])
+            engine, ranks = None, Ranks.alone("load", shown=not _place(require_model(model, "second"))[0])
         else:
             stack.enter_context((engine := require_wrapped(optimizer)).collective(Op.LOAD))
-            ranks = Ranks(engine.context.control, engine.context.all_or_nothing, "load")
+            ranks = Ranks(engine.context.job_control, engine.context.all_or_nothing, "load")
         stack.enter_context(ranks)
         stack.enter_context(torch.no_grad())
 
@@ -139,14 +140,31 @@ def _open(path: Path, ranks: Ranks, stack: contextlib.ExitStack) -> tuple[Reader
     return reader, manifest
 
 
-def _view(reader: Reader, manifest: Manifest, engine: Engine | None, rank: int, size: int) -> View:
+def _elsewhere(names: Names) -> set[str]:
+    """The names that other stages of the model's pipeline have, and those of this rank's other stages."""
+    for engine in engines_of(names.module):
+        if (pipe := engine.context.pipe) is not None:
+            return pipe.elsewhere.keys() | (
+                set(map(plain_name, engine.model.state_dict())) - names.keys.keys()
+            )
+    return set()
+
+
+def _view(
+    reader: Reader, manifest: Manifest, names: Names, engine: Engine | None, rank: int, size: int
+) -> View:
     # Replicas that have drifted can only go on apart where the same ranks make up each.
     apart = (
         engine is not None
         and engine.chain.apart(manifest.update_count)
         and reader.read(INFO).get("batches", []) == list(engine.context.split.batches)
     )
-    view = View(reader, manifest.world_size, rank if manifest.world_size == size else None, apart, rank)
+    narrow: Any = dict
+    if elsewhere := _elsewhere(names):
+        narrow = partial(without, elsewhere=elsewhere, groups=names.groups if engine else None)
+    view = View(
+        reader, manifest.world_size, rank if manifest.world_size == size else None, apart, rank, narrow
+    )
     if manifest.world_size != size and view.info["unshared"]:
         raise CheckpointError(
             f"In {reader.path}, each of {manifest.world_size} ranks has its own {view.info['unshared'][0]}, "
@@ -175,16 +193,21 @@ def _load(
     misfits: Misfits,
     ranks: Ranks,
 ) -> Loaded:
-    rank, size = (ranks.rank, ranks.size) if engine else _place(names.module)
+    rank, size = (engine.context.rank, ranks.size) if engine else _place(names.module)
     view, extras = None, []
     if manifest is not None:
-        view, _ = ranks.on_disk(lambda: _view(reader, manifest, engine, rank, size))
-        extras = [EXTRA, *[of_rank(rank, RANK_EXTRA)] * (manifest.world_size == size)]
+        view, _ = ranks.on_disk(lambda: _view(reader, manifest, names, engine, rank, size))
+        extras = [
+            EXTRA,
+            *[of_rank(ranks.rank if engine else rank, RANK_EXTRA)] * (manifest.world_size == size),
+        ]
 
     def match_model() -> ModelFit:
         if view is None:
             assert isinstance(reader, HubReader)
-            return ModelFit(hub_sources(reader, names, rank, size), {}, names, misfits, casts=True)
+            sources, elsewhere = hub_sources(reader, names, rank, size), _elsewhere(names)
+            own = {name: source for name, source in sources.items() if name not in elsewhere}
+            return ModelFit(own, {}, names, misfits, casts=True)
         _require_same_experts(view, names, engine is not None, size)
         sources = {name: view.model(name) for name in view.info["model"]}
         return ModelFit(sources, view.left_out, names, misfits, casts=not (engine and misfits.strict))

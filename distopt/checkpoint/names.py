@@ -11,10 +11,12 @@ from distopt._compat.dtensor import is_dtensor, local_tensor
 from distopt.errors import CheckpointError
 from distopt.optimizer import DistributedOptimizer, engine_of
 from distopt.plan import Spread
-from distopt.runtime import WRAPPED, Engine, named_parameters, unwrap
+from distopt.runtime import WRAPPED, Engine, Stages, named_parameters, plain_name, unwrap
 
 
 def require_model(model: Any, position: str) -> nn.Module:
+    if isinstance(model, list | tuple) and model and all(isinstance(one, nn.Module) for one in model):
+        return Stages(model)
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"The {position} argument is a {type(model).__name__}. Pass the model.")
     return model
@@ -45,17 +47,19 @@ class Names:
         self.module = unwrap(require_model(model, "second"))[0]
         self.state_dict = self.module.state_dict()
         self.of = {param: name for name, param in named_parameters(self.module).items()}
-        self.keys = {_plain(key): key for key in self.state_dict}
+        self.keys = {plain_name(key): key for key in self.state_dict}
         """For each name, its key in `state_dict`."""
         every = self.module.named_parameters(remove_duplicate=False)
-        self.params: dict[str, Tensor] = {_plain(key): p for key, p in every if _plain(key) in self.keys}
+        self.params: dict[str, Tensor] = {
+            plain_name(key): p for key, p in every if plain_name(key) in self.keys
+        }
         self._follow_renaming()
         self._inventory = engine.inventory if engine else None
         if inventory := self._inventory:
             self._own_names = {param: name for name, param in named_parameters(inventory.module).items()}
             # The model that was wrapped may be a part of this one.
             inner = (name for name, module in self.module.named_modules() if module is inventory.module)
-            self._prefix = next((f"{_plain(name)}." for name in inner), "")
+            self._prefix = next((f"{plain_name(name)}." for name in inner), "")
 
     def take_groups(self) -> "Names":
         """For a model that has all of the optimizer's parameters."""
@@ -124,10 +128,6 @@ class Names:
     def is_tensor(self, name: str) -> bool:
         """Whether it is stored in chunks, and loaded in place. Extra state may change its shape."""
         return self.is_plain(name) and name.rpartition(".")[2] != "_extra_state"
-
-
-def _plain(key: str) -> str:
-    return key.replace("_orig_mod.", "")
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...] | None:

@@ -91,14 +91,15 @@ def save(
         _require_no_gradients(engine)
         return Contents(model, engine, extra, rank_extra)
 
-    with engine.collective(Op.SAVE), Ranks(context.control, context.all_or_nothing, "save") as ranks:
+    with engine.collective(Op.SAVE), Ranks(context.job_control, context.all_or_nothing, "save") as ranks:
         with torch.no_grad():
             options = {"blocking": bool(blocking), "frozen": bool(frozen)}
             contents, told = ranks.run(check, lambda own: (options, background.connected, own.base))
             for name, value in options.items():
                 if any(theirs[name] != value for theirs, _, _ in told):
                     raise CheckpointError(f"The ranks differ in `{name}`. Pass the same value on every rank.")
-            parts = _gather(contents, set.intersection(*(set(base) for *_, base in told)), options, ranks)
+            bases = (set(base) for *_, base in _of_stage(engine, told))
+            parts = _gather(contents, set.intersection(*bases), options, ranks)
         given = as_path(root, "root")
         base = given.absolute()  # A background save must not follow a change of directory.
         _, ((name, marker), *_) = ranks.on_disk(lambda: None if ranks.rank else folder.begin(base), _itself)
@@ -108,7 +109,7 @@ def save(
             return given / name
         if not all(connected for _, connected, _ in told):
             with context.all_or_nothing():
-                background.connect(context.control.group)
+                background.connect(context.job_control.group)
         return background.start(base / name, partial(_write, target, parts))
 
 
@@ -116,29 +117,37 @@ def _itself(value: Any) -> Any:
     return value
 
 
+def _of_stage(engine: Engine, everyones: list[Any]) -> list[Any]:
+    return everyones if engine.context.pipe is None else engine.context.pipe.of_members(everyones)
+
+
 def _gather(contents: Contents, base: set[str], options: dict[str, bool], ranks: Ranks) -> Parts:
-    left_out = {}
+    engine, left_out = contents.engine, {}
     if not options["frozen"]:
         own, everyone = ranks.run(lambda: contents.digests_of(base), _itself)
+        everyone = _of_stage(engine, everyone)
         left_out = {name: one for name, one in own.items() if all(x.get(name) == one for x in everyone)}
     _, told = ranks.run(lambda: contents.look(base, left_out), lambda _: (contents.prints, contents.ignored))
 
     def gather() -> Parts:
-        parts, device = contents.gather(*zip(*told, strict=True)), contents.engine.context.device
+        parts, device = contents.gather(*zip(*_of_stage(engine, told), strict=True)), engine.context.device
         if not options["blocking"]:
             parts.snapshot()
         elif device.type != "cpu":  # Another thread is going to read the tensors, on another stream.
             torch.accelerator.current_stream(device).synchronize()
         return parts
 
-    return ranks.run(gather)[0]
+    parts, stages = ranks.run(gather, lambda _: contents.of_stage)
+    if any(stages):
+        ranks.run(lambda: contents.join_stages(list(filter(None, stages))))
+    return parts
 
 
 def _require_no_gradients(engine: Engine) -> None:
     """A resumed run would lack them."""
     engine.state.require_closed_window("distopt.save()")
     engine.require_no_extras()
-    if engine.state.has_gradients():
+    if engine.state.has_gradients() and not engine.saves_beside_gradients:
         raise CheckpointError(
             "A backward has run since the last update, and its gradients are no part of a checkpoint. Before "
             "distopt.save(), apply them with step() or flush(), or drop them with zero_grad()."

@@ -1,7 +1,7 @@
 """The keys of a checkpoint, and what stands under them for one rank or for all alike."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,10 +33,16 @@ class View:
     """
 
     def __init__(
-        self, reader: Reader, world_size: int, rank: int | None, apart: bool, reading: int | None = None
+        self,
+        reader: Reader,
+        world_size: int,
+        rank: int | None,
+        apart: bool,
+        reading: int | None = None,
+        narrow: Callable[[dict[str, Any]], dict[str, Any]] = dict,
     ) -> None:
         self.reader, self.world_size, self.rank = reader, world_size, rank or 0
-        self.info: dict[str, Any] = reader.read(self._own(INFO, self.rank))
+        self.info: dict[str, Any] = narrow(reader.read(self._own(INFO, self.rank)))
         # Before it was a known rule, torch's Muon had its class's name, and its state was packed.
         pairs = zip(self.info["kinds"], self.info["groups"], strict=True)
         self.kinds = [

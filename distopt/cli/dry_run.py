@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import nn
 
 from distopt.cli.user_code import Function, build_model, build_optimizer
+from distopt.meta import Chain
 from distopt.plan import Plan
 from distopt.plan.plan import show_bytes
-from distopt.runtime import cluster, make_planner
+from distopt.runtime import Inventory, cluster, layout, make_planner
 from distopt.strategy import Resolution
-from distopt.wrapping import take_inventory
+from distopt.wrapping import optimizers_of, sharder_for
 
 _ON_META = "It runs on the meta device, so it cannot load weights, read a tensor's values or move the model."
 
@@ -25,6 +26,7 @@ class DryRun:
     optimizer: str
     optimizer_source: str
     weight_bytes: int
+    gathered_bytes: int
     dtypes: list[str]
 
     def figures(self) -> dict[str, Any]:
@@ -33,6 +35,7 @@ class DryRun:
             "optimizer": self.optimizer,
             "transport": self.plan._setting.transport,
             "weight_bytes": self.weight_bytes,
+            "gathered_bytes": self.gathered_bytes,
             "state_bytes": self.plan.state_bytes,
             "gradient_bytes": self.plan.gradient_bytes,
             "scratch_bytes": self.plan.scratch_bytes,
@@ -44,9 +47,15 @@ class DryRun:
 
     def __str__(self) -> str:
         nodes = "one node" if self.nodes == 1 else f"{self.nodes} identical nodes"
+        weights = f"all the weights: {show_bytes(self.weight_bytes)}"
+        if self.gathered_bytes:
+            weights = (
+                f"its part of the weights, {show_bytes(self.weight_bytes)}, and up to "
+                f"{show_bytes(self.gathered_bytes)} of weights that are gathered"
+            )
         return (
             f"{self.plan}\n\n"
-            f"Each rank also holds all the weights: {show_bytes(self.weight_bytes)}. "
+            f"Each rank also holds {weights}. "
             "Activations and the newest gradients come on top.\n"
             "This assumes:\n"
             f"  weights in {' and '.join(self.dtypes)}, as --model builds them, and no DDP\n"
@@ -63,8 +72,14 @@ def dry_run(
     model = _on_meta(factory)
     given = build_optimizer(optimizer, model, resolution.settings[0])
     backend = dist.Backend.default_device_backend_map[device.type]
-    planner = make_planner(resolution, _machines(resolution, device), 0, backend, device)
-    inventory = take_inventory(model, given, planner.chain, dry=True)
+    chain, split = Chain(resolution), layout.Layout()
+    optimizers = optimizers_of(given, model, chain.job)
+    gathered = 0
+    if chain.policy.split.fsdp:
+        sharder, split = sharder_for(model, chain, optimizers, device)
+        gathered = sharder.gathered_bytes()
+    planner = make_planner(resolution, _machines(resolution, device), 0, backend, device, layout=split)
+    inventory = Inventory(model, optimizers, planner.chain, True, split)
     source = "from the strategy" if given is None else "since neither --optimizer nor the strategy names one"
     return DryRun(
         plan=planner.after_probes(inventory).plan(inventory),
@@ -72,7 +87,8 @@ def dry_run(
         nodes=resolution.places[-1].node + 1,
         optimizer=" + ".join(type(one).__name__ for one in inventory.optimizers),
         optimizer_source="from --optimizer" if optimizer else source,
-        weight_bytes=sum(param.nbytes for param in model.parameters()),
+        weight_bytes=sum(split.adapter(param, True).like.nbytes for param in model.parameters()),
+        gathered_bytes=gathered,
         dtypes=sorted({str(param.dtype).removeprefix("torch.") for param in model.parameters()}),
     )
 

@@ -37,11 +37,11 @@ REMARKS = deepspeed.REMARKS | {
         "FSDP recomputes activations. " + blocks.RECOMPUTE,
     ): "fsdp_config.*activation_checkpointing",
     (Kind.LOST, blocks.WHOLE_MODEL): ("megatron_lm_config parallelism_config"),
-    (Kind.NEEDLESS, "This tunes FSDP, and the weights are not sharded here."): (
+    (Kind.NEEDLESS, "distopt finds the blocks, and saves and loads the shards, by itself."): (
         "fsdp_config.*wrap* fsdp_config.*prefetch* fsdp_config.*state* fsdp_config.*version "
         "fsdp_config.*num_params fsdp_config.*orig_params fsdp_config.*loading fsdp_config.*after_forward"
     ),
-    (Kind.NEEDLESS, "This is for stage 3, and the weights are not sharded here."): "deepspeed_config.zero3_*",
+    (Kind.NEEDLESS, "distopt loads and saves sharded weights by itself."): "deepspeed_config.zero3_*",
     (Kind.NEEDLESS, "This says how to start the ranks, which is still up to your launcher."): (
         "compute_environment num_processes num_machines machine_rank gpu_ids main_* rdzv_* same_network "
         "use_cpu debug enable_cpu_affinity downcast_bf16 tpu_* command* mpirun_config "

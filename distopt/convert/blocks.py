@@ -31,15 +31,7 @@ def accumulate(draft: Draft, key: str) -> None:
 
 
 def shard(draft: Draft, stage: int, *keys: str) -> None:
-    draft.carry("sharded.stage", min(stage, 2), *keys)
-    if stage == 3:
-        draft.note(
-            Kind.LOST,
-            keys[0],
-            "`sharded` splits the state and the gradients, but not the weights, so this is stage 2. The "
-            "result is the same, but the whole model must fit on each rank. If it does not, remove `sharded` "
-            "and use FSDP2: see docs/large-models.md.",
-        )
+    draft.carry("sharded.stage", stage, *keys)
 
 
 def note_hybrid_sharding(draft: Draft, key: str) -> None:
@@ -134,6 +126,10 @@ def point_to_compress(draft: Draft, key: str, part: str, theirs: str) -> None:
     """`compress` rounds in another way than any of these, so it is the user's choice. Call this last."""
     rivals = ("precision.reduce_dtype", "local_sgd") if part == "gradients" else ("offload",)
     text = f"{theirs} The nearest thing here is `compress: {{{part}: int8}}`, which sends 8 bits a number"
-    if rival := next(filter(draft.has, rivals), None):
+    if draft.strategy.find(("sharded", "stage")).value == 3 and (
+        part == "weights" or draft.has("sharded.group_size")
+    ):
+        text += ", but not under this kind of stage 3"
+    elif rival := next(filter(draft.has, rivals), None):
         text += f", but does not combine with `{rival}`"
     draft.note(Kind.LOST, key, f"{text}. See docs/slow-links.md.")

@@ -12,7 +12,7 @@ _SIGNS = ("output_dir", "model_name_or_path", "learning_rate", "max_grad_norm", 
 _STAGES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3, "hybrid_shard_zero2": 2}
 
 REMARKS = arguments.REMARKS | {
-    (Kind.LOST, "These are not converted. To shard the weights, use FSDP2: see docs/large-models.md."): (
+    (Kind.LOST, "These are not converted. For `sharded.blocks` and `reshard`, see docs/large-models.md."): (
         "fsdp_config"
     ),
 }

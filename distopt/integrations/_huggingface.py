@@ -16,8 +16,8 @@ _ENGINES = {"deepspeed": "DeepSpeed", "fsdp": "FSDP", "megatron_lm": "Megatron-L
 def _other_engine(name: str) -> StrategyError:
     return StrategyError(
         f"{name} is on, and distopt cannot share the gradients and the optimizer with it. Turn it off, in "
-        "the arguments and in `accelerate config`. To shard the optimizer, use the strategy's `sharded`. "
-        f"{_shared.OWN_LOOP}."
+        "the arguments and in `accelerate config`. The strategy `fast` shards the optimizer, and `zero3` "
+        "the weights too."
     )
 
 

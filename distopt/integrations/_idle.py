@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distopt.errors import DistoptError, StrategyError
-from distopt.runtime import Sharing, digest, unwrap
+from distopt.runtime import Sharing, digest, layout, unwrap
 from distopt.strategy.schema import Settings
 
 _guards = WeakIdKeyDictionary()
@@ -25,7 +25,7 @@ def hold(model: nn.Module, served: set[int], distributed: bool, settings: Settin
             f"{remedy}"
         )
 
-    if params and distributed:
+    if params and distributed and not layout.is_split(model):
         _copy_from_first_rank(model, name, settings)
     for param in params:
         if param not in _guards and not nn.parameter.is_lazy(param):

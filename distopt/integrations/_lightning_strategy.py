@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
+from distopt.checkpoint.places import as_path
 from distopt.errors import CheckpointError, DistoptError
-from distopt.integrations import _lightning, _shared
+from distopt.integrations import _lightning, _shared, _split
 from distopt.meta import Job
 from distopt.optimizer import DistributedOptimizer, engine_of
 from distopt.runtime import Disagreement, Op, Source
@@ -54,6 +55,8 @@ class TrainerStrategy(DDPStrategy):
         """What those of the last fit left, for a checkpoint after it."""
         self._undo: contextlib.ExitStack | None = None
         self._requeue: _lightning.Requeue | None = None
+        self._folder: str | None = None
+        """Of the checkpoint that is being loaded, if that is in parts."""
 
     @property
     def _trainer(self) -> Trainer:
@@ -64,10 +67,33 @@ class TrainerStrategy(DDPStrategy):
     def _loss_scaled(self) -> bool:
         return bool(self._live) and _shared.chain_of(self._live[0]).loss_scale() is not None
 
+    @property
+    def _is_sharded(self) -> bool:
+        return self.lightning_module is not None and _split.is_sharded(self.lightning_module, self._strategy)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return self._is_sharded
+
+    def model_to_device(self) -> None:
+        if self._is_sharded:  # Lightning calls training_step(), so only the module's parts have a forward.
+            _split.place(self._trainer.lightning_module, self._strategy, self.root_device, is_called=False)
+        else:
+            super().model_to_device()
+
     def configure_ddp(self) -> None:
         """The module stays plain: DDP's buckets would hold the whole gradient, whatever the strategy."""
 
     def setup(self, trainer: Trainer) -> None:
+        if (
+            trainer.state.fn != "fit" and self._is_sharded
+        ):  # DDPStrategy would broadcast the first rank's shards.
+            assert self.accelerator is not None
+            self.accelerator.setup(trainer)
+            self.precision_plugin.convert_module(trainer.lightning_module)
+            self.model_to_device()
+            self.setup_precision_plugin()
+            return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*fit will run with no optimizer")  # The strategy builds one.
             super().setup(trainer)
@@ -101,7 +127,6 @@ class TrainerStrategy(DDPStrategy):
                 self._live.append(given)
                 continue
             with _shared.frozen(others):
-                _shared.require_whole(module)
                 wrapped = wrap(module, None if self._package.is_placeholder(given) else given, self._strategy)
             self._live.append(wrapped)
             self._undo.callback(wrapped.close)
@@ -141,6 +166,8 @@ class TrainerStrategy(DDPStrategy):
                 "fit() ended in an exception, and the optimizer's state went with it. Save it earlier, with "
                 "ModelCheckpoint(save_on_exception=True), or pass weights_only=True."
             )
+        if self._is_sharded and not self._trainer.interrupted:
+            return {}  # `save_checkpoint` writes it in parts.
         if self._trainer.interrupted and isinstance(optimizer, DistributedOptimizer):
             # If only this rank has an exception, the first meeting gives the others one, and they save too.
             with contextlib.suppress(Disagreement):
@@ -155,23 +182,60 @@ class TrainerStrategy(DDPStrategy):
         optimizer.consolidate_state_dict()  # The other ranks are about to end with an exception.
         return optimizer.state_dict()
 
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {} if self._is_sharded else super().lightning_module_state_dict()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """If the weights are sharded, `filepath` becomes a folder."""
+        if not self._is_sharded:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        folder, module = self.broadcast(str(filepath)), self._trainer.lightning_module
+        states = zip(self._live, checkpoint.get("optimizer_states", ()), strict=False)
+        in_parts: list[Any] = [optimizer for optimizer, state in states if not state]
+        for number, optimizer in enumerate(in_parts or [None]):
+            _split.save(f"{folder}/{number}", module, optimizer)
+        super().save_checkpoint(checkpoint, f"{folder}/{_split.OTHERS}", storage_options)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        others = as_path(checkpoint_path, "ckpt_path") / _split.OTHERS
+        self._folder = str(checkpoint_path) if others.parent.is_dir() else None
+        return super().load_checkpoint(str(others) if self._folder else checkpoint_path, *args, **kwargs)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        module = self._trainer.lightning_module
+        if self._folder is not None:
+            _split.load(f"{self._folder}/0", module, strict=strict)
+        elif self._is_sharded:
+            _split.load_whole(module, checkpoint["state_dict"], strict)
+        else:
+            super().load_model_state_dict(checkpoint, strict)
+
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._wrap_new_optimizers()
-        for optimizer, state in zip(self._live, checkpoint["optimizer_states"], strict=False):
+        for number, (optimizer, state) in enumerate(
+            zip(self._live, checkpoint["optimizer_states"], strict=False)
+        ):
             # On resuming, the finetuning callbacks replace the list of groups with a longer one.
             groups, known = optimizer.param_groups, engine_of(optimizer).inventory.optimizers[0].param_groups
             optimizer.param_groups = known
             for group in groups[len(known) :]:
                 optimizer.add_param_group(group)
-            optimizer.load_state_dict(state)
+            if state:
+                optimizer.load_state_dict(state)
+            else:
+                _split.load(f"{self._folder}/{number}", self._trainer.lightning_module, optimizer)
 
     def teardown(self) -> None:
         """Leave the model without hooks, so that it can be moved, or trained by somebody else."""
         optimizers, self.optimizers = self.optimizers, []  # Lightning would move their state.
+        own = vars(self.lightning_module) if self._is_sharded else {}
+        own["cpu"] = lambda: None  # FSDP cannot follow a move, so shards stay where they are.
         try:
             self._finish()
         finally:
             super().teardown()
+            del own["cpu"]
             self.optimizers = optimizers
 
     def _finish(self) -> None:
@@ -187,7 +251,7 @@ class TrainerStrategy(DDPStrategy):
                 return
             stack.push(undo)
             for optimizer in self._live:
-                self._final_states[optimizer] = self.optimizer_state(optimizer)
+                self._final_states[optimizer] = optimizer.state_dict()
 
 
 def _clip_by_norm(optimizer: DistributedOptimizer, clip_val: float) -> None:

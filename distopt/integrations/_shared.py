@@ -15,12 +15,10 @@ from distopt._compat.distributed import IGNORE_LIST, ignore_list
 from distopt.errors import DistoptError, StrategyError
 from distopt.meta import Chain
 from distopt.optimizer import DistributedOptimizer, engine_of
-from distopt.runtime import layout
+from distopt.runtime import layout, weight_sharding
 from distopt.strategy import Resolution, Strategy, resolve_world
 
-OWN_LOOP = (
-    "To split a model between ranks, use distopt.wrap() in a loop of your own: see docs/large-models.md"
-)
+OWN_LOOP = "Use distopt.wrap() in a loop of your own: see docs/large-models.md"
 
 
 def require_release(package: ModuleType, tested: tuple[str, str], owner: object, *members: str) -> None:
@@ -56,6 +54,8 @@ def chain_of(optimizer: DistributedOptimizer) -> Chain:
 
 
 def parameters(*optimizers: Optimizer) -> list[Tensor]:
+    for optimizer in optimizers:
+        weight_sharding.rebind(optimizer)
     return [param for one in optimizers for group in one.param_groups for param in group["params"]]
 
 
@@ -63,6 +63,7 @@ def model_of(optimizers: Sequence[Optimizer], prepared: Iterable[nn.Module], cal
     """The `prepared` models that hold the optimizers' parameters, as one module. `call` prepares a model."""
     models, missing = [], set(parameters(*optimizers))
     for model in prepared:
+        layout.is_split(model)  # FSDP may be showing the weights that it has gathered.
         if held := missing.intersection(model.parameters()):
             models.append(model)
             missing -= held
@@ -130,13 +131,6 @@ def require_fit(chain: Chain, accumulation: str, has_scaler: bool) -> None:
         )
 
 
-def require_whole(model: nn.Module) -> None:
-    if layout.is_split(model):
-        raise StrategyError(
-            f"FSDP or tensor parallelism has split the model, and this adapter needs it whole. {OWN_LOOP}."
-        )
-
-
 def require_clipping_fits(chain: Chain, setting: str, max_norm: float | None) -> None:
     """For a Trainer whose argument `setting` clips by norm."""
     if max_norm is None or max_norm <= 0:
@@ -163,7 +157,7 @@ def accumulating(optimizers: Iterable[DistributedOptimizer]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers:
             chain = chain_of(optimizer)
-            lean = any(stage.shards_gradients for stage in chain.stages)
+            lean = any(stage.shards_gradients for stage in chain.stages) and not chain.policy.split.fsdp
             if chain.policy.schedule.fixed_in_backward or not lean:
                 stack.enter_context(optimizer.no_sync())
         yield

@@ -3,20 +3,22 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import accelerate  # type: ignore[import-untyped]
+import torch
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt.errors import DistoptError, StrategyError
-from distopt.integrations import _huggingface, _idle, _shared
+from distopt.integrations import _huggingface, _idle, _shared, _split
 from distopt.meta import Chain
 from distopt.optimizer import DistributedOptimizer, engine_of
-from distopt.runtime import Source
+from distopt.runtime import Source, layout, unwrap
 from distopt.strategy import Strategy
 from distopt.strategy.resolution import overridden
 from distopt.wrapping import wrap
@@ -44,12 +46,24 @@ def _are_optimizers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, Optimizer) for item in value)
 
 
+def _load_pairs(folder: Path, pairs: dict[str, tuple[nn.Module, Any]]) -> None:
+    for name, (model, optimizer) in pairs.items():
+        if name == "sharded_0" and not (folder / name).is_dir():  # A run with whole weights has saved it.
+            _split.load(folder / "model.safetensors", model)
+            optimizer.load_state_dict(
+                torch.load(folder / "optimizer.bin", "cpu", weights_only=True, mmap=True)
+            )
+        else:
+            _split.load(folder / name, model, optimizer)
+
+
 class _Prepared(AcceleratedOptimizer):
     """Accelerate's wrapper around what `wrap` returns."""
 
     def __init__(self, model: nn.Module, originals: list[Optimizer], strategy: Strategy, scaler: Any) -> None:
         # `wrap` has put the state on the parameters' device.
         super().__init__(wrap(model, originals, strategy), device_placement=False, scaler=scaler)
+        self._model = model
         self._originals, self._served = originals, _ids(model.parameters())
         self._is_accelerate_prepared = True
         _open.add(self)
@@ -132,10 +146,16 @@ class DistoptAccelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         self._seen[model] = None
+        if self._is_sharded(model):
+            _split.place(model, self._strategy, self.device)
+            device_placement = False
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         if not evaluation_mode:
             self._hold_if_idle(prepared)
         return prepared
+
+    def _is_sharded(self, model: nn.Module) -> bool:
+        return _split.is_sharded(model, self._strategy)
 
     def _hold_if_idle(self, model: nn.Module) -> None:
         served = {key for prepared in self._optimizers for key in prepared._served}
@@ -160,7 +180,10 @@ class DistoptAccelerator(accelerate.Accelerator):
             if isinstance(original, AcceleratedOptimizer):
                 raise StrategyError("Another accelerator has prepared this optimizer. Pass a new one.")
         model = _shared.model_of(originals, self._seen, "prepare()")
-        _shared.require_whole(model)
+        for part in (
+            part for part in list(self._seen) if part in set(model.modules()) and self._is_sharded(part)
+        ):
+            _split.place(part, self._strategy, self.device)
         trained = _ids(param for param in model.parameters() if param.requires_grad)
         for earlier in [earlier for earlier in _open if earlier._served & trained]:
             if earlier in self._optimizers:
@@ -233,9 +256,55 @@ class DistoptAccelerator(accelerate.Accelerator):
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DistoptError("join_uneven_inputs() needs DDP. Leave `even_batches` on, and remove this call.")
 
-    def load_state(self, *args: Any, map_location: str | None = None, **kwargs: Any) -> None:
-        # On the host by default, since a device may have room for its shard only.
-        super().load_state(*args, map_location=map_location or "cpu", **kwargs)
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """As Accelerate's. Sharded weights take all ranks, and only the main process gets them."""
+        if not layout.is_split(model):
+            return super().get_state_dict(model, unwrap)
+        return _split.gathered(model, self.is_main_process)
+
+    def save_model(self, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        if layout.is_split(model):
+            _split.save(save_directory, model, None)
+        else:
+            super().save_model(model, save_directory, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _apart(self, sharded: Callable[[nn.Module], bool]) -> Iterator[dict[str, tuple[nn.Module, Any]]]:
+        """Hides those models and their optimizers from Accelerate. Gives them by their folders' names."""
+        before = self._models, self._optimizers
+        optimizers = {f"sharded_{n}": one for n, one in enumerate(self._optimizers) if sharded(one._model)}
+        pairs = {name: (one._model, one.optimizer) for name, one in optimizers.items()}
+        trained = {module for model, _ in pairs.values() for module in model.modules()}
+        for number, model in enumerate(self._models):
+            if unwrap(model)[0] not in trained and layout.is_split(model):
+                pairs[f"sharded_model_{number}"] = model, None
+        self._models = [
+            one for one in self._models if unwrap(one)[0] not in trained and not layout.is_split(one)
+        ]
+        self._optimizers = [one for one in self._optimizers if one not in optimizers.values()]
+        try:
+            yield pairs
+        finally:
+            self._models, self._optimizers = before
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """As Accelerate's. If the weights are sharded, it is collective, and each rank writes its part."""
+        with self._apart(self._is_sharded) as pairs:
+            folder = super().save_state(*args, **kwargs)
+        for name, (model, optimizer) in pairs.items():
+            _split.save(Path(folder, name), model, optimizer)
+        return folder
+
+    def load_state(
+        self, input_dir: Any = None, *args: Any, map_location: str | None = None, **kwargs: Any
+    ) -> None:
+        in_parts = input_dir is not None and Path(input_dir, "sharded_0").expanduser().is_dir()
+        with self._apart(lambda model: in_parts or self._is_sharded(model)) as pairs:
+            hook = self.register_load_state_pre_hook(lambda _, folder: _load_pairs(Path(folder), pairs))
+            try:  # On the host by default, since a device may have room for its shard only.
+                super().load_state(input_dir, *args, map_location=map_location or "cpu", **kwargs)
+            finally:
+                hook.remove()
 
     def _synchronize(self) -> None:
         for prepared in self._optimizers:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from distopt.errors import DistoptError
-from distopt.integrations import _idle, _shared
+from distopt.checkpoint.places import as_path
+from distopt.errors import CheckpointError, DistoptError
+from distopt.integrations import _idle, _shared, _split
 from distopt.meta import Chain
 from distopt.optimizer import DistributedOptimizer, engine_of
 from distopt.runtime import Source
@@ -24,6 +25,7 @@ from distopt.wrapping import wrap
 __all__ = ["DistoptStrategy"]
 
 _TESTED = ("2.6", "2.6.6")
+_FOLDERS = "distopt_folders"
 _IF_IDLE = "Pass that to fabric.setup_optimizers(), or freeze these parameters with requires_grad_(False)."
 
 
@@ -72,9 +74,19 @@ class DistoptStrategy(DDPStrategy):
         params = set[Tensor](module.parameters())
         return [one for one in self._live if not params.isdisjoint(_shared.parameters(one))]
 
+    def _place_if_sharded(self, module: nn.Module) -> bool:
+        if sharded := _split.is_sharded(module, self._strategy):
+            is_called = not isinstance(module, lightning.LightningModule)
+            _split.place(module, self._strategy, self.root_device, is_called)
+        return sharded
+
+    def module_to_device(self, module: nn.Module) -> None:
+        if not self._place_if_sharded(module):
+            super().module_to_device(module)
+
     def setup_module(self, module: nn.Module) -> Any:
         """The module stays plain: DDP's buckets would hold the whole gradient, whatever the strategy."""
-        _shared.require_whole(module)
+        self._place_if_sharded(module)
         self._modules.append(weakref.ref(module))
         self._hold_if_idle(module, _shared.parameters(*self._live))
         return module
@@ -87,6 +99,7 @@ class DistoptStrategy(DDPStrategy):
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> tuple[nn.Module, list[Optimizer], Any]:
         self._require_fit(self._foreseen())
+        self._place_if_sharded(module)
         _shared.require_disjoint(module, optimizers, "passed to fabric.setup()")
         self._modules.append(weakref.ref(module))
         model = self._model_of(optimizers)
@@ -116,9 +129,7 @@ class DistoptStrategy(DDPStrategy):
     def _model_of(self, optimizers: list[Optimizer]) -> nn.Module:
         newest_first = (ref() for ref in reversed(self._modules))
         modules = [module for module in newest_first if module is not None]
-        model = _shared.model_of(optimizers, modules, "fabric.setup()")
-        _shared.require_whole(model)
-        return model
+        return _shared.model_of(optimizers, modules, "fabric.setup()")
 
     def _wrap(self, model: nn.Module, optimizer: Optimizer, others: set[Tensor]) -> DistributedOptimizer:
         """Collective. Gradients of the `others` are left to other optimizers."""
@@ -169,3 +180,63 @@ class DistoptStrategy(DDPStrategy):
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Lightning would have the first rank gather a copy, which saving does not need."""
         return optimizer.state_dict()
+
+    def _pairs(self, state: Mapping[str, Any], among: Iterable[str]) -> dict[str, tuple[str, Any]]:
+        """Each of these modules' keys with each of its optimizers, by the key that names their folder."""
+        pairs: dict[str, tuple[str, Any]] = {}
+        for key in among:
+            serving = self._serving(state[key])
+            own = {name: (key, one) for name, one in state.items() if any(one is other for other in serving)}
+            pairs |= own or {key: (key, None)}
+        return pairs
+
+    def _sharded_in(self, state: Mapping[str, Any]) -> list[str]:
+        modules = {key: one for key, one in state.items() if isinstance(one, nn.Module)}
+        return [key for key, module in modules.items() if _split.is_sharded(module, self._strategy)]
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        """If a module's weights are sharded, `path` becomes a folder."""
+        if not (sharded := self._sharded_in(state)):
+            super().save_checkpoint(path, state, storage_options, filter)
+            return
+        folder, pairs = self.broadcast(str(path)), self._pairs(state, sharded)
+        if filtered := {*pairs, *sharded} & set(filter or ()):
+            raise CheckpointError(
+                f"`filter` cannot apply to {min(filtered)!r}, which is sharded. To leave out a frozen base, "
+                "use distopt.save(frozen=False)."
+            )
+        for name, (key, optimizer) in pairs.items():
+            _split.save(f"{folder}/{name}", state[key], optimizer)
+        others = {key: value for key, value in state.items() if key not in (*pairs, *sharded)}
+        others[_FOLDERS] = {key: name for name, (key, _) in pairs.items()}
+        super().save_checkpoint(f"{folder}/{_split.OTHERS}", others, storage_options, filter)
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
+    ) -> Any:
+        if not (isinstance(state, dict) and state and as_path(path, "path").is_dir()):
+            return super().load_checkpoint(path, state, strict, weights_only)
+        file = f"{path}/{_split.OTHERS}"
+        folders = super().load_checkpoint(file, None, strict, weights_only)[_FOLDERS]
+        sharded = [key for key in folders if key in state]
+        pairs = self._pairs(state, sharded)
+        for name, (key, optimizer) in pairs.items():
+            _split.load(
+                f"{path}/{folders[key] if optimizer is None else name}", state[key], optimizer, strict
+            )
+        others = {key: value for key, value in state.items() if key not in (*pairs, *sharded)} | {
+            _FOLDERS: None
+        }
+        left = super().load_checkpoint(file, others, strict, weights_only)
+        state.update({key: value for key, value in others.items() if key != _FOLDERS})
+        return left
+
+    def load_module_state_dict(
+        self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
+    ) -> None:
+        if _split.is_sharded(module, self._strategy):
+            _split.load_whole(module, state_dict, strict)
+        else:
+            super().load_module_state_dict(module, state_dict, strict)

@@ -12,9 +12,9 @@ from typing import Any
 from distopt.meta import split
 from distopt.meta.custom import custom_stages
 from distopt.meta.job import Job, Resolution, lookup
-from distopt.meta.sharded import allow_for_hardware
+from distopt.meta.sharded import allow_for_hardware, coming_split
 from distopt.meta.stage import Hardware, Recipe, Stage, Workload
-from distopt.plan import Consumer, ParamSpec, Policy, Split, Spread
+from distopt.plan import ParamSpec, Policy, Split, Spread
 
 
 def _built_in() -> tuple[type[Stage], ...]:
@@ -30,14 +30,13 @@ STAGES = _built_in()
 STAGE_STATE = frozenset(state.name for stage in STAGES for state in stage.element_state)
 """The names under which a saved state may hold something that is not the optimizer's own."""
 _SAME_EVERYWHERE = ("optimizer", "transport", "bucket_mb", "timeout_s", "unshared", "sync_buffers")
-_BY_TORCH = Consumer("distopt, as always where FSDP or tensor parallelism splits the model")
 
 
 class Chain:
     """Raises `StrategyError` for what can be refused without a model. Its text lists each rank's chain.
 
     `arithmetic` has, for each rank, what its rounding depends on. `by_torch` says how torch has split the
-    model. After `fit`, the policy is final.
+    model, if it has already. After `fit`, the policy is final.
     """
 
     hardware: Hardware
@@ -50,8 +49,7 @@ class Chain:
         built_in = (cls(job) for cls in STAGES if job.having(cls.key))
         self.stages: list[Stage] = sorted([*built_in, *custom_stages(job)], key=_position)
         policy = Policy.plain(len(job.settings))
-        if by_torch:
-            policy = replace(policy, split=by_torch, consumers=(_BY_TORCH,))
+        policy = replace(policy, split=by_torch or coming_split(job))
         for stage in self.stages:
             stage.check_chain(self.stages)
             policy = stage.shape(policy)
@@ -102,6 +100,9 @@ class Chain:
         self.hardware = hardware
         for stage in self.stages:
             self.policy = stage.fit(self.policy, hardware)
+
+    def check_pipelined(self) -> None:
+        split.require_pipelined(self.job, self.policy)
 
     def spread(self, name: str, ndim: int) -> Spread | None:
         return next(filter(None, (stage.spread(name, ndim) for stage in self.stages)), None)

@@ -78,11 +78,16 @@ class Compress(Stage[CompressBlock]):
     element_state = Codes.element_state
 
     def shape(self, policy: Policy) -> Policy:
-        if policy.split.fsdp:
+        if policy.split.fsdp and self.block.weights:
             raise self.job.refusal(
-                self.key,
-                "FSDP sends the gradients and the weights itself. Remove this block, and set the dtypes in "
-                "its MixedPrecisionPolicy.",
+                _WEIGHTS,
+                "under FSDP no rank keeps the weights to which a change could be added. Remove this key.",
+            )
+        if 0 < policy.split.fsdp * policy.split.ranks_per_batch < len(self.blocks):
+            raise self.job.refusal(
+                _GRADIENTS,
+                "under hybrid sharding, FSDP adds up the groups' gradients itself. Shard over all ranks, or "
+                "use `precision.reduce_dtype`.",
             )
         ownership = policy.ownership
         if self.block.gradients:
@@ -116,7 +121,7 @@ class Compress(Stage[CompressBlock]):
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
         buckets = plan._buckets
         gradients, weights = (
-            Codes() in {b.gradients for b in buckets},
+            Codes() in {b.gradients for b in buckets} or bool(plan._policy.split.fsdp),
             Codes() in {b.weights for b in buckets},
         )
         if not (gradients or weights):

@@ -1,6 +1,7 @@
 """The settings of all ranks, and the refusals that name a key's file, line and ranks."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 from distopt.errors import StrategyError
@@ -18,6 +19,10 @@ class Resolution(Protocol):
 
     @property
     def warnings(self) -> Sequence[str]: ...
+
+    @property
+    def elsewhere(self) -> Mapping[str, Sequence[int]]:
+        """The shapes of what the other stages of a pipeline have, by name."""
 
     def where(self, index: int, key: str) -> str:
         """The file and line that set a dotted key for one rank."""
@@ -67,7 +72,8 @@ class Job:
         among: str = "the optimizer's parameters",
     ) -> None:
         for selector in selectors:
-            if not any(selector.matches(name, len(shape)) for name, shape in shapes.items()):
+            named = chain(shapes.items(), self.resolution.elsewhere.items())
+            if not any(selector.matches(name, len(shape)) for name, shape in named):
                 examples = ", ".join(list(shapes)[:3])
                 raise self.refusal(
                     key,

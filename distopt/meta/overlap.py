@@ -58,6 +58,9 @@ class Overlap(Stage[OverlapBlock]):
         schedule = self._schedule(auto=Timing.STEP)
         if policy.split.fsdp and schedule.by_bucket:
             raise self.job.refusal(self.key, f"{_FSDP_OVERLAPS}. Remove this block, or use `into: auto`.")
+        self._yields = policy.split.by_torch and not schedule.by_bucket
+        if self._yields:
+            return policy
         return replace(policy, schedule=schedule, consumers=(*policy.consumers, Consumer(self.key)))
 
     def fit(self, policy: Policy, hardware: Hardware) -> Policy:
@@ -66,6 +69,8 @@ class Overlap(Stage[OverlapBlock]):
             return policy
         if policy.split.fsdp:
             timing, why = Timing.STEP, _FSDP_OVERLAPS
+        elif self._yields:
+            timing, why = Timing.STEP, "a script for tensor parallelism expects `.grad` to be a DTensor"
         elif hardware.on_cpu and hardware.one_host:
             timing, why = Timing.STEP, "on the CPUs of one host it would only take turns with forward"
         elif hardware.on_cpu:

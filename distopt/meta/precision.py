@@ -15,7 +15,7 @@ from distopt.meta.stage import Gradient, Outcome, Stage, Workload
 from distopt.plan import MASTER, Consumer, ElementState, Plan, Policy, Wire
 
 DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", None: None}
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", None: None}
 # Beyond these, a scale turns every fp16 gradient into 0, or every fp32 loss into inf.
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**100
 # An fp16 `.grad` can hold neither the scaled gradient, which would mislead, nor the unscaled one.
@@ -106,7 +106,7 @@ class Precision(Stage[PrecisionBlock]):
         self.clean_updates = 0
 
     def shape(self, policy: Policy) -> Policy:
-        if policy.split.fsdp and self.block.reduce_dtype:
+        if policy.split.fsdp and DTYPES[self.block.reduce_dtype] not in (None, policy.split.fsdp_dtype):
             raise self.job.refusal(
                 "precision.reduce_dtype",
                 "FSDP sends the gradients. Remove this key, and set reduce_dtype in its "
@@ -118,7 +118,7 @@ class Precision(Stage[PrecisionBlock]):
             policy = replace(policy, consumers=(*policy.consumers, _SCALED_FP16))
         packed = self.block.master_weights == "packed"
         columns = replace(policy.columns, state_format=self.block.state, packed=packed)
-        return replace(policy, columns=columns, gradients=Wire(_DTYPES[self.block.reduce_dtype]))
+        return replace(policy, columns=columns, gradients=Wire(DTYPES[self.block.reduce_dtype]))
 
     def check(self, workload: Workload) -> None:
         if workload.comm_hook and self.block.reduce_dtype:

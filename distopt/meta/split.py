@@ -38,12 +38,21 @@ def require_served(job: Job, policy: Policy, workload: Workload, per_rank_keys: 
             )
 
 
+def require_pipelined(job: Job, policy: Policy) -> None:
+    """What no stage can do for one stage of a pipeline."""
+    if policy.schedule.fixed_in_backward:
+        raise job.refusal("overlap", "a pipeline's gradients are complete only at its end. Use `into: auto`.")
+    for key in ("local_sgd", "unshared"):
+        if job.having(key):
+            raise job.refusal(key, "a pipeline's checkpoint has one copy of each stage. Remove this key.")
+
+
 def _problem(spec: ParamSpec) -> str | None:
     if not (spec.spread or spec.dtensor):
         return None
     if spec.local:
         return "is listed as each rank's own, but is a DTensor or an expert. Take it out of `unshared`"
-    if spec.optimizer is None:
+    if spec.optimizer is None and not spec.dtensor:
         return "is trainable but in no optimizer. Freeze it, or pass its optimizer to wrap() too"
     if not spec.dtensor:
         return None

@@ -361,7 +361,8 @@ def _bucket(
     first = specs[members[0]]
     optimized = first.optimizer is not None
     sharded = ownership.sharded and optimized and not first.local
-    encodable = ownership.size > 1 and not (first.local or first.sparse) and first.place is None
+    stays = first.local or bool(first.spread and first.spread.averaged)
+    encodable = ownership.size > 1 and not (stays or first.sparse) and first.place is None
     gradients = policy.gradients if encodable else _PLAIN
     weights = policy.weights if encodable and sharded and ownership.groups == 1 else _PLAIN
     unit = max(gradients.alignment, weights.alignment)
@@ -416,7 +417,7 @@ def _bucket(
     summed_by_owner &= not isinstance(policy.accumulations[0], LocalAccumulation)
     # A group's sum travels on to the other groups, so it has to be wide.
     wide = MASTER in kept and (ownership.groups > 1 or not summed_by_owner)
-    wanted = None if first.local else policy.gradients.dtype
+    wanted = None if stays else policy.gradients.dtype
     return BucketPlan(
         slots=slots,
         cuts=cuts,

@@ -199,7 +199,7 @@ class Plan:
             f"{show_bytes(self._setting.bucket_bytes)}; transport: {transport}",
             f".grad is consumed by {self._policy.consumed_by}"
             if consumed
-            else ".grad holds the average, as under DDP",
+            else f".grad holds the average, as under {'FSDP2' if self._policy.split.fsdp else 'DDP'}",
         ]
 
     def _table(self) -> list[str]:

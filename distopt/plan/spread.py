@@ -68,12 +68,14 @@ class Spread:
 class Split:
     """How the model is divided between the ranks. It is false if every rank has all of it."""
 
-    fsdp: bool = False
-    """FSDP shards some parameters, and averages their gradients."""
+    fsdp: int = 0
+    """Among how many ranks FSDP shards some parameters, whose gradients it averages."""
     batches: tuple[int, ...] = ()
     """Under tensor parallelism: for each rank, the first of those that work on the same batch."""
     by_stage: Spread | None = None
     """Of the tensors that a stage lets differ between the ranks."""
+    fsdp_dtype: str | None = None
+    """In which FSDP sends all gradients, if it has been told one."""
 
     def __bool__(self) -> bool:
         return bool(self.mixes or self.batches)
@@ -81,7 +83,12 @@ class Split:
     @property
     def mixes(self) -> bool:
         """Whether the model's own backward adds up the gradients of different batches."""
-        return self.fsdp or self.by_stage is not None
+        return bool(self.fsdp) or self.by_stage is not None
+
+    @property
+    def by_torch(self) -> bool:
+        """Scripts for such a model expect each `.grad` to be a DTensor."""
+        return bool(self.fsdp or self.batches)
 
     @property
     def ranks_per_batch(self) -> int:

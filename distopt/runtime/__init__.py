@@ -32,16 +32,17 @@ The buckets in meta/buckets build on core and buckets. The rest of distopt uses 
 from distopt.runtime.backward.ddp_hook import CommHook, has_foreign_hook
 from distopt.runtime.buckets.optimizer_attributes import REPLACED, attributes, own_methods
 from distopt.runtime.buckets.optimizer_clone import step_takes
-from distopt.runtime.core.agreement import together
+from distopt.runtime.core.agreement import require_same, together
 from distopt.runtime.core.boxes import Box, boxes, tiles
 from distopt.runtime.core.context import Disagreement, RankContext
 from distopt.runtime.core.header import Op
+from distopt.runtime.core.pipe import Pipe, Stages
 from distopt.runtime.core.profiling import Phase, recording
 from distopt.runtime.core.progress import StepResult
-from distopt.runtime.core.sharing import Sharing
+from distopt.runtime.core.sharing import Sharing, plain_name
 from distopt.runtime.core.tensors import digest, fingerprint, plain_parts, with_own_storage
 from distopt.runtime.engine import Engine
-from distopt.runtime.setup import cluster, layout
+from distopt.runtime.setup import blocks, cluster, layout, stages, weight_sharding
 from distopt.runtime.setup.inventory import Inventory, named_parameters, unwrap
 from distopt.runtime.setup.planner import Planner, make_planner
 from distopt.runtime.setup.same_work import Source, agree_on_strategy, require_same_work
@@ -57,7 +58,8 @@ __all__ = [  # noqa: RUF022
     # Making one, or only its plan.
     "CommHook", "Inventory", "Planner", "RankContext", "Source", "REPLACED", "agree_on_strategy",
     "cluster", "has_foreign_hook", "make_planner", "require_same_work", "together",
-    "Sharing", "layout",
+    "Pipe", "Sharing", "Stages", "blocks", "layout", "plain_name", "require_same",
+    "stages", "weight_sharding",
     # The layout of a saved state.
     "Box", "Frame", "Shard", "MOMENTUM", "PROGRESS", "SAME_BUILD", "SHARD", "boxes", "loose_state",
     "whole_entry",

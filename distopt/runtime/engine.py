@@ -15,9 +15,11 @@ from torch.optim import Optimizer
 
 from distopt.errors import CheckpointError, DistoptError
 from distopt.plan import INSTEAD, TOO_LATE, Plan
+from distopt.runtime.backward import scheduled
 from distopt.runtime.backward.backward_pass import BackwardPass, BackwardState
 from distopt.runtime.backward.coordinator import Coordinator
 from distopt.runtime.backward.ddp_hook import CommHook, DDPHooks
+from distopt.runtime.backward.fsdp_links import FsdpLinks
 from distopt.runtime.backward.grad_requests import GradRequests
 from distopt.runtime.backward.hooks import FsdpHooks, Hooks, ModuleHooks, weighted_backward
 from distopt.runtime.buckets import replicas
@@ -35,6 +37,7 @@ from distopt.runtime.setup.build import build_program
 from distopt.runtime.setup.inventory import Inventory
 from distopt.runtime.setup.planner import Planner
 from distopt.runtime.setup.wrapped import WRAPPED
+from distopt.runtime.state import sleep
 from distopt.runtime.state.frozen import Frozen
 from distopt.runtime.state.optimizer_state import OptimizerState
 from distopt.runtime.state.own_methods import MethodCall
@@ -71,6 +74,7 @@ class Engine:
         self.progress, self._dicts = Progress(context.chain), StateDicts(context)
         self.notices, self.frozen = Notices(context.rank), Frozen(self.model)
         self._closing, self.all_close = contextlib.ExitStack(), False
+        self.saves_beside_gradients = False
         while inventory.replaces:
             inventory.replaces.pop().give_way()
         with torch.no_grad(), shared_memory_kept_on_error(inventory.adapters):
@@ -80,8 +84,9 @@ class Engine:
             together(context.control, lambda: self.state.adopt(new))
             with context.all_or_nothing():
                 for spread, named in inventory.replicated().items():
-                    tensors = [*named.values(), *(() if spread else inventory.shared_buffers().values())]
-                    replicas.equalise(context, spread, tensors, "the first rank's weights")
+                    replicas.equalise(context, spread, list(named.values()), "the first rank's weights")
+                self._buffers.sync()
+                self._links = FsdpLinks(context, inventory.layout.units)
             self._program.memory.take_in()
             for bucket in new:
                 bucket.store.follow_model()
@@ -134,6 +139,8 @@ class Engine:
             self._hooks = FsdpHooks(self._backward, units)
         else:
             self._hooks = ModuleHooks(self._backward)
+        if self.context.pipe is not None:
+            self.on_close(scheduled.follow(self.context.pipe.schedule, self._backward))
         WRAPPED.update(dict.fromkeys(map(id, self._program.params), self))
         for optimizer in self.inventory.optimizers:
             optimizer.state.clear()
@@ -163,7 +170,17 @@ class Engine:
             self._dicts.before_load()
         self._window.gradients.inspect()
         self._coordinator.meet(Call(op))
+        if op in _OF_THE_STATE:
+            self._meet_stages(op)
         self.inventory.layout.reshard()
+
+    def _meet_stages(self, op: Op, verdict: Verdict | None = None) -> bool:
+        """Returns whether a rank of any stage of a pipeline has asked to stop."""
+        if self.context.pipe is None:
+            return False
+        facts = (bool(verdict.weight), self.notices.asked(verdict)) if verdict else (False, False)
+        with self.context.all_or_nothing(), self.context.waiting():
+            return self.context.pipe.meet(op, *facts)
 
     def _require_idle(self, action: str, error: type[DistoptError]) -> None:
         if self.context.busy:
@@ -186,7 +203,10 @@ class Engine:
                 "FSDP's gradient sync is off, so it would keep this gradient where no weight can reach it. "
                 "Leave set_requires_gradient_sync() on, or call loss.backward()."
             )
-        weighted_backward(self._backward, loss, weight)
+        with contextlib.ExitStack() as stack:
+            for unit in self.inventory.layout.units:
+                stack.enter_context(unit.taking_mean(self.context.size // self.context.split.ranks_per_batch))
+            weighted_backward(self._backward, loss, weight)
 
     def scaled_pass(self) -> AbstractContextManager[float]:
         """Around a pass that adds to the earlier ones, as a plain one does. Gives the factor for its loss."""
@@ -235,7 +255,8 @@ class Engine:
             window.gradients.limit_norm(max_norm)
             if not window.closing:
                 return torch.full((), math.nan, device=self.context.device)
-            return stepper.clip(self._coordinator.meet(Call(Op.CLIP)))
+            self._meet_stages(Op.CLIP, verdict := self._coordinator.meet(Call(Op.CLIP)))
+            return stepper.clip(verdict)
 
     def step(self, flush: bool, options: Mapping[str, Any]) -> None:
         with self.context.busy:
@@ -247,7 +268,8 @@ class Engine:
         result = self.progress.result
         for call in self.chain.after_update:  # They may run the user's code, which may save.
             call(self, result)
-        result.wait_s, result.stop_requested = self.context.waiting.take(), self.notices.hear(verdict)
+        result.wait_s = self.context.waiting.take()
+        result.stop_requested |= self.notices.hear(verdict)
         for explain in self._stepper.drift.parted(verdict):
             self._meet(Op.CHECK)
             with self.context.all_or_nothing():
@@ -274,7 +296,9 @@ class Engine:
             late = f"`{next(iter(options))}` was given"
         complaint, hyper = stepper.late_edits.complaint(late), stepper.read_hyperparams()
         verdict = self._coordinator.meet(Call(Op.UPDATE, hyper))
+        stops = self._meet_stages(Op.UPDATE, verdict)
         stepper.update(hyper, verdict, flush, options)
+        self.progress.result.stop_requested = stops
         if self.progress.result.weight:
             self._dicts.expire()
         elif idle and gradients.has_leftovers():
@@ -358,6 +382,23 @@ class Engine:
         )
 
     # The state.
+
+    @contextlib.contextmanager
+    def asleep(self) -> Iterator[None]:
+        self._require_idle("asleep()", DistoptError)
+        self.synchronize()
+        self._window.require_own_weights("asleep()")
+        if self._window.fixed or self._window.micro_batches or self.state.has_gradients():
+            raise DistoptError(
+                "The optimizer has gradients that no update has used. Call step() before asleep()."
+            )
+        self.inventory.layout.reshard()
+        self._links.release()
+        with (
+            sleep.on_the_host(self.context, self._program, self._dicts.view),
+            self._window.suspended("optimizer.asleep()"),
+        ):
+            yield
 
     def live_state(self) -> dict[Any, Any]:
         self.context.require_working()

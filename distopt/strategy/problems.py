@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import takewhile
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -87,7 +88,15 @@ def unknown_key(path: KeyPath, known: Collection[str]) -> Problem:
 
 
 def from_pydantic(error: ValidationError, model: type[Block], within: KeyPath) -> Iterator[Problem]:
-    details = error.errors()
+    # For each choice of a union there is an error, with the choice's type among the keys. One is enough.
+    in_unions: dict[KeyPath, Any] = {}
+    details = []
+    for found in error.errors():
+        keys = tuple(takewhile(lambda step: not re.search(r"[\[-]", str(step)), found["loc"]))
+        if keys == found["loc"] or found["type"] == "extra_forbidden":
+            details.append(found)
+        elif in_unions.setdefault(keys, found) is found:
+            details.append(found | {"loc": keys, "type": "union", "msg": _form(model, keys)})
     # A misspelt key explains the missing one next to it, and a bad item explains a list that is too short.
     misspelt = {detail["loc"][:-1] for detail in details if detail["type"] == "extra_forbidden"}
     parents = {detail["loc"][:-1] for detail in details}
@@ -109,6 +118,10 @@ def from_pydantic(error: ValidationError, model: type[Block], within: KeyPath) -
                 yield Problem(path, "the list is empty. Give it at least one item.")
         else:
             yield Problem(path, _wrong_value(kind, value, context, detail["msg"]))
+
+
+def _form(model: type[Block], location: KeyPath) -> str:
+    return str(_model_at(model, location[:-1]).model_fields[str(location[-1])].description).rstrip(".")
 
 
 def _wrong_value(kind: str, value: Any, context: dict[str, Any], fallback: str) -> str:

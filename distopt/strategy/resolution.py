@@ -162,6 +162,8 @@ class Resolution:
     places: tuple[Place, ...]
     warnings: tuple[str, ...]
     _trees: tuple[Node, ...] = field(repr=False, compare=False)
+    elsewhere: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False)
+    """The shapes of what the other stages of a pipeline have, by name. A selector may be meant for those."""
 
     def where(self, index: int, key: str) -> str:
         """The file and line that last set the dotted `key`, or its nearest parent, for member `index`."""

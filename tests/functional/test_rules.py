@@ -21,7 +21,7 @@ def test_only_exact_types_are_known():
         pass
 
     assert [build(cls)[0] for cls in (Custom, Ours, torch.optim.RMSprop)] == [None] * 3
-    names = {name: build(getattr(optim, name))[0].name for name in optim.__all__}
+    names = {name: build(getattr(optim, name))[0].name for name in set(optim.__all__) - {"Muon"}}
     adams = dict.fromkeys(["Adam", "AdamW", "FusedAdam", "LAMB"], "adam")
     assert names == {
         **adams,

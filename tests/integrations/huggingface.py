@@ -18,6 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer
 from distopt.integrations.accelerate import DistoptAccelerator
 from distopt.integrations.transformers import DistoptTrainer
 from tests.ranks import rank, world
+from tests.split.layouts import whole
 
 STOCK = None  # In place of a strategy: the framework's own DDP.
 SMALL_BUCKETS = {"bucket_mb": 0.004}
@@ -30,7 +31,7 @@ STRATEGIES = {
     "backward": {"sharded": {"stage": 2}, "overlap": True},
 }
 CLIPPING = [name for name in STRATEGIES if name != "backward"]
-FORWARD = STRATEGIES["forward"]
+FORWARD, ZERO3 = STRATEGIES["forward"], {"sharded": {"stage": 3}}
 # test_releases.py runs these tests with the oldest supported releases too.
 TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 CHECKPOINTING = (
@@ -94,10 +95,12 @@ def barrier():
         dist.barrier()
 
 
-def tiny_model(dropout=0.0, dtype=torch.float32):
+def tiny_model(dropout=0.0, dtype=torch.float32, layers=1):
     torch.manual_seed(0)
     sizes = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    config = LlamaConfig(**sizes, num_hidden_layers=1, attention_dropout=dropout, tie_word_embeddings=True)
+    config = LlamaConfig(
+        **sizes, num_hidden_layers=layers, attention_dropout=dropout, tie_word_embeddings=True
+    )
     return LlamaForCausalLM(config).to(dtype)
 
 
@@ -127,7 +130,7 @@ class Result:
 
 
 def weights_of(model):
-    return {name: value.clone() for name, value in model.state_dict().items()}
+    return {name: whole(value).clone() for name, value in model.state_dict().items()}
 
 
 def with_buckets(strategy):

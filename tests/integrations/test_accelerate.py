@@ -9,7 +9,7 @@ import torch
 from accelerate import DDPCommunicationHookType, DistributedDataParallelKwargs, GradScalerKwargs
 from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import distopt
 from tests.integrations.huggingface import (
@@ -341,7 +341,7 @@ def test_contradictions_are_refused_with_the_remedy():
         with pytest.raises(distopt.StrategyError, match="cpu=True"):
             accelerator({}, cpu=False)
     model = torch.nn.Linear(2, 2)
-    fully_shard(model, mesh=mesh(2))
+    parallelize_module(model, mesh(2), ColwiseParallel())
     with pytest.raises(distopt.StrategyError, match=r"has split the model.*large-models.md"):
         accelerator({}).prepare(model, torch.optim.SGD(model.parameters()))
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"  # As `accelerate launch` passes on its config.

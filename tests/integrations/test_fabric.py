@@ -12,7 +12,6 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies import DDPStrategy
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import distopt
@@ -34,7 +33,6 @@ from tests.runtime.oracle import (
     build,
     loss_of,
 )
-from tests.split.layouts import mesh
 
 SCALED = {"precision": {"loss_scale": "dynamic"}}
 SGD, ADAM = OPTIMIZERS["sgd"], OPTIMIZERS["adam"]
@@ -250,8 +248,6 @@ def test_refusals_name_the_remedy():
         launched({}).setup(module, SGD(module.parameters()), SGD(module.head.parameters()))
     with pytest.raises(distopt.StrategyError, match=r"Pass its module to fabric\.setup"):
         launched({}).setup_optimizers(SGD(module.parameters()))
-    with pytest.raises(distopt.StrategyError, match="has split the model"):
-        launched({}).setup(fully_shard(build(), mesh=mesh(2)))
     fabric = launched(SCALED)
     model, *_optimizers = fabric.setup(module, SGD(module.first.parameters()), SGD(module.head.parameters()))
     with pytest.raises(distopt.StrategyError, match="16-mixed"):

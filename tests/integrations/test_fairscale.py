@@ -257,7 +257,7 @@ def test_on_a_part_of_the_ranks():
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("name", optim.__all__)
+@pytest.mark.parametrize("name", sorted(set(optim.__all__) - {"Muon"}))
 def test_each_class_works_in_fairscales_own_oss(name):
     """With a new optimizer, loaded from a consolidated state, at each step."""
     from fairscale.optim import OSS

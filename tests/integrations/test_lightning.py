@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import distopt
 from distopt.runtime.setup import wrapped
@@ -395,13 +395,13 @@ def test_clipping_by_value_and_lightnings_grad_norm_on_a_consumed_grad():
     torch.testing.assert_close(module.norms, expected.norms)
 
 
-class FullySharded(Regression):
+class TensorParallel(Regression):
     def configure_model(self):
-        fully_shard(self, mesh=mesh(2))
+        parallelize_module(self.net.first, mesh(2), ColwiseParallel())
 
 
 REFUSALS = {
-    "has split the model": ({}, FullySharded, {}),
+    "has split the model": ({}, TensorParallel, {}),
     "set accumulate_grad_batches=2": ({"accumulate": {"steps": 2}}, Regression, {}),
     "saves the first one's weights": ({"local_sgd": {"steps": 4}}, Regression, {}),
     "set gradient_clip_val=2.0": ({"clip": {"max_norm": 2}}, Regression, {"gradient_clip_val": 1}),

@@ -17,6 +17,11 @@ from tests.launch.commands import ROOT, python
 
 # Between them, these reach every method that the adapters override.
 SELECTION = {
+    "test_sharded_weights.py": [
+        "test_the_trainer_clips_accumulates_evaluates_and_saves_the_model",
+        "test_the_trainers_checkpoints_resume_on_other_ranks_and_under_other_strategies",
+        "test_accelerate_trains_saves_and_resumes",
+    ],
     "test_trainer.py": [
         "test_it_clips_accumulates_schedules_and_logs_as_under_ddp",
         "test_ddp_broadcast_buffers_false_leaves_each_ranks_buffers_alone",

@@ -13,6 +13,8 @@ from distopt.integrations.transformers import DistoptTrainer
 from tests.docs.examples import runs
 from tests.integrations.huggingface import (
     STRATEGIES,
+    ZERO3,
+    barrier,
     examples,
     in_launch,
     tiny_model,
@@ -20,7 +22,8 @@ from tests.integrations.huggingface import (
     weights_of,
     with_buckets,
 )
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, rank
+from tests.runtime.oracle import everyones
 
 pytestmark = pytest.mark.slow
 
@@ -86,15 +89,15 @@ def test_it_trains_the_same_adapters(kind, columns, tmp_path):
             "processing_class": tokenizer(),
             "peft_config": adapters,
         }
-        return cls(model=tiny_model(), args=arguments, **parts, **own)
+        return cls(model=tiny_model(layers=2), args=arguments, **parts, **own)
 
     reference = build(stock)
     before, expected = weights_of(reference.model), train(reference)
     moved = {name for name, value in before.items() if (value - expected.weights[name]).abs().max() > 1e-4}
     assert moved and all("lora_" in name for name in moved)
     assert len(expected.logs["loss"]) == 6 and max(expected.logs["grad_norm"]) > 0.01
-    for name in ("plain", "fast"):
-        ours = build(Mixed, **with_buckets(STRATEGIES[name]))
+    for strategy in ({}, STRATEGIES["fast"], ZERO3):
+        ours = build(Mixed, **with_buckets(strategy))
         train(ours).assert_close(expected, 2e-6)
         assert ours.optimizer.optimizer.last_step.update_count == 6
     with_muon = build(
@@ -103,6 +106,41 @@ def test_it_trains_the_same_adapters(kind, columns, tmp_path):
     after = train(with_muon).weights
     assert {name for name, value in before.items() if not torch.equal(value, after[name])} >= moved
     assert "Muon takes" in str(with_muon.optimizer.optimizer.plan)
+
+
+def long_answers(completion_ids, **_):
+    return [float(sum(ids)) for ids in completion_ids]
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+@in_launch
+def test_all_weights_train_under_stage_3_beside_a_reference_model(kind, tmp_path):
+    import trl
+
+    stock, source = getattr(trl, f"{kind}Trainer"), everyones(tmp_path)[0] / "model"
+    if not rank():
+        tiny_model(layers=2).save_pretrained(source)
+    barrier()
+    columns, options, parts = {"text": slice(8)}, {}, {}
+    if kind == "DPO":
+        columns = {"prompt": slice(2), "chosen": slice(2, 5), "rejected": slice(5, 8)}
+    elif kind == "GRPO":  # The answers end at different lengths.
+        columns, parts = {"prompt": slice(3)}, {"reward_funcs": long_answers}
+        options = {"num_generations": 2, "max_completion_length": 12, "beta": 0.1}
+
+    def trained(cls, **own):
+        common = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
+        common |= {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.1, "logging_steps": 1}
+        arguments = getattr(trl, f"{kind}Config")(
+            str(tmp_path), save_strategy="no", disable_tqdm=True, **common, **options
+        )
+        data = {"train_dataset": dataset(**columns), "processing_class": tokenizer()}
+        return train(cls(model=str(source), args=arguments, **data, **parts, **own))
+
+    expected = trained(stock)
+    assert max(expected.logs["grad_norm"]) > 0.01
+    trained(type("Mixed", (DistoptTrainer, stock), {}), strategy="zero3").assert_close(expected)
 
 
 @on_ranks(2)

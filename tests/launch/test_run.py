@@ -29,7 +29,7 @@ def installs(calls):
 
 def test_a_second_run_installs_nothing_and_passes_its_arguments_on(calls):
     run.main("test")
-    assert len(installs(calls)) == 4
+    assert len(installs(calls)) == 5
     calls.clear()
     run.main("test", "-k", "lars")
     assert calls == ["pytest --numprocesses=3 -k lars"]
@@ -42,7 +42,7 @@ def test_the_old_releases_go_into_an_emptied_folder_of_their_own(calls, tmp_path
     assert stale.exists()
     run.main("test")
     assert not stale.exists()
-    assert "--no-deps --target .venv/old-releases transformers==" in installs(calls)[-2]
+    assert "--no-deps --target .venv/old-releases transformers==" in installs(calls)[2]
 
 
 @pytest.mark.parametrize("changed", ["pyproject.toml", "distopt/kernels/csrc/job.c"])

@@ -255,7 +255,7 @@ def test_a_lazily_negated_gradient_keeps_its_sign(kernel):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("name", optim.__all__)
+@pytest.mark.parametrize("name", sorted(set(optim.__all__) - {"Muon"}))
 def test_an_infinite_weight_survives_without_decay(name, kernel):
     mask = torch.tensor([1.0, -torch.inf])
     mask.grad = torch.tensor([1.0, 0.0])

@@ -81,7 +81,7 @@ def test_a_step_count_per_group_is_taken_over():
     torch.testing.assert_close(train(second, range(3, 6), gaps=False), wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", optim.__all__)
+@pytest.mark.parametrize("name", sorted(set(optim.__all__) - {"Muon"}))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_resuming_and_pickling_keep_every_bit(name, dtype):
     first = build(optim, name, dtype)

@@ -263,7 +263,7 @@ def test_matrices_can_be_dealt_by_the_work_of_their_update():
         torch.manual_seed(0)
         model = nn.ParameterList(torch.randn(shape) for shape in [(64, 64), (1024, 4)] * 2)
         strategy = {"sharded": {"balance": balance}}
-        optimizer = distopt.wrap(model, torch.optim.Muon(model.parameters()), strategy)
+        optimizer = distopt.wrap(model, type("Mine", (torch.optim.Muon,), {})(model.parameters()), strategy)
         sum(param.sin().sum() for param in model).backward()
         optimizer.step()
         owned = [param for param in model if "momentum_buffer" in held(optimizer)[param]]

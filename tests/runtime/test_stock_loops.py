@@ -388,7 +388,7 @@ def test_a_lone_norm_between_two_backward_passes_is_of_the_first(ddp):
 def test_a_gradient_that_backward_has_applied_raises():
     early = Pair(OVERLAP)
     loss_of(early.model, 0).backward()
-    with pytest.raises(DistoptError, match=r"too late.*`monitor`"):
+    with pytest.raises(DistoptError, match=r"are gone.*`monitor`"):
         early.module.head.bias.grad.norm()
     with pytest.raises(DistoptError, match=r"too late.*into: forward"):
         early.module.head.bias.grad.mul_(2)

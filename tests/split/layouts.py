@@ -87,6 +87,11 @@ UNDER_FSDP = ["fsdp", "fsdp in parts", "hybrid", "fsdp over tensor"]
 SPLIT = [name for name in LAYOUTS if name != "data"]
 
 
+def whole(tensor):
+    """Collective for a DTensor."""
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
 def whole_weights(model):
     """Collective. A module with the same names, whose tensors are plain."""
     whole = build(Model, next(model.parameters()).dtype)

@@ -294,11 +294,14 @@ def test_tensor_parallel_parts_travel_as_codes():
 
 
 REFUSALS = [
-    ("fsdp", {"sharded": True}, "FSDP shards the weights"),
+    ("fsdp", {"sharded": {"share": 2}}, "all ranks equal parts"),
+    ("fsdp", {"sharded": {"group_size": 2}}, "has sharded the model among 4"),
+    ("tensor", {"sharded": {"stage": 3}}, "data-parallel dimension of your mesh"),
+    ("hybrid", {"compress": {"gradients": "int8"}}, "under hybrid sharding"),
     ("fsdp", {"overlap": True}, "FSDP decides when.*into: auto"),
     ("fsdp", {"local_sgd": {"steps": 2}}, "FSDP averages"),
     ("fsdp", {"precision": {"reduce_dtype": "bf16"}}, "MixedPrecisionPolicy"),
-    ("fsdp", {"compress": {"gradients": "int8"}}, "FSDP sends the gradients and the weights"),
+    ("fsdp", {"compress": {"weights": "int8"}}, "no rank keeps the weights"),
     ("fsdp", {"ranks": {0: {"accumulate": {"steps": 2}}}}, "all ranks in every micro-batch"),
     ("fsdp", {"experts": {"match": "head.*", "ranks": 2}}, "is a DTensor.*ignored_params"),
     ("tensor", {"experts": {"match": "head.*", "ranks": 2}}, "several ranks one batch"),
@@ -314,13 +317,8 @@ def test_what_cannot_be_served_is_refused():
         with pytest.raises(distopt.StrategyError, match=message):
             Split(layout, strategy)
     for layout in ("fsdp", "tensor"):
-        for make, message in [
-            (torch.optim.RMSprop, "does not know RMSprop.*keep it whole"),
-            (distopt.optim.RowWiseAdagrad, "updated by rows"),
-            (lambda params: torch.optim.SGD(list(params)[:2]), "trainable but in no optimizer"),
-        ]:
-            with pytest.raises(distopt.StrategyError, match=message):
-                Split(layout, {}, make)
+        with pytest.raises(distopt.StrategyError, match="updated by rows"):
+            Split(layout, {}, distopt.optim.RowWiseAdagrad)
     with pytest.raises(distopt.StrategyError, match="are in one tensor-parallel mesh"):
         Split("tensor", process_group=torch.distributed.group.WORLD)
 
@@ -343,8 +341,8 @@ def test_weights_that_cannot_be_right_raise_on_all_ranks_and_change_nothing():
 
 @on_devices(4)
 @pytest.mark.parametrize("layout", UNDER_FSDP[:1])
-def test_the_elements_of_a_gradient_are_whole_and_the_model_outlives_close(layout):
-    pair = Split(layout).train(1)
+def test_a_consumed_gradient_reads_whole_and_the_model_outlives_close(layout):
+    pair = Split(layout, {"accumulate": {"steps": 1}}).train(1)
     loss_of(pair.model, 0).backward()
     loss_of(pair.reference, 0).backward()
     if rank() == 1:

@@ -6,7 +6,7 @@ from distopt.convert.draft import Draft, Kind, as_count, one_of
 from distopt.fields.values import as_switch, as_whole
 
 ZERO = "zero_optimization"
-STAGE_3_ONLY = "This tunes stage 3, and the weights are not sharded here."
+STAGE_3_ONLY = "This tunes DeepSpeed's own stage 3. Here, FSDP2 gathers one block at a time."
 _LARGEST_BUCKET_MB = 100
 _OFFLOADS = ("offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param", "cpu_offload_params")
 

@@ -61,7 +61,7 @@ class BackwardPass:
         self.syncing = True
         self._join: Callable[[], object] = _nothing
         self._tidy: Callable[[], None] = _nothing
-        self._serial, self._passes = next(_serial), 0
+        self._serial, self.passes = next(_serial), 0
 
     def await_update(self) -> None:
         """Wait until the weights and the state are those of the last update."""
@@ -100,11 +100,11 @@ class BackwardPass:
         """Around a pass with a sample weight. Gives the factor for its loss."""
         factor, undo = self.gradients.begin_weighted(weight, self.context.chain.loss_scale() or 1.0, adds)
         self.window.note_batch(bad=not weight)
-        self.weighting, passes = Weighting.WEIGHTED if weight else Weighting.DISCARDING, self._passes
+        self.weighting, passes = Weighting.WEIGHTED if weight else Weighting.DISCARDING, self.passes
         try:
             yield factor
         except BaseException:
-            if self._passes == passes:
+            if self.passes == passes:
                 undo()
             elif self.state is not BackwardState.IDLE:
                 # The peers are waiting, and a traceback may keep the pass alive for long.
@@ -114,6 +114,19 @@ class BackwardPass:
         finally:
             self.weighting = Weighting.PLAIN
             self.gradients.end_weighted()
+
+    @contextlib.contextmanager
+    def as_one_pass(self) -> Iterator[float]:
+        """Inside, `.grad` is autograd's alone. What is there at the end is reduced. Gives the loss scale."""
+        self.synchronize()
+        self.window.require_open_to_backward()
+        self.program.memory.require_same_shapes()
+        with self.weighted(1.0, adds=True) as scale:
+            self.state, self.running, self.passes = BackwardState.ACCUMULATING, lambda: self, self.passes + 1
+            yield scale
+            if self.syncing and self.window.reduces:
+                self.reduction = self._coordinator.begin_reduction()
+            self._end()
 
     def even_out(self, loss: Tensor, weight: float) -> tuple[Tensor, float]:
         """Collective. The same weighted mean from equal weights, for a backward that mixes the ranks."""
@@ -151,7 +164,7 @@ class BackwardPass:
         if self.weighting is Weighting.PLAIN:
             self.gradients.begin_plain(first)
         self.gradients.note_backward()
-        self.state, self._tidy, self._passes = BackwardState.ACCUMULATING, tidy, self._passes + 1
+        self.state, self._tidy, self.passes = BackwardState.ACCUMULATING, tidy, self.passes + 1
         # Models that share a pass end it in the order in which they were wrapped, the same on every rank.
         self.running = after_backward(self._end, self._serial)
 

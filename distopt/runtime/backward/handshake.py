@@ -15,7 +15,7 @@ from distopt.runtime.grads.window import AccumulationWindow, WindowState
 
 _BEHIND = {
     WindowState.FIXED: "did not call step() after the last backward. Call it",
-    WindowState.SUSPENDED: "did not leave the `with optimizer.ema_weights():` block. Leave it",
+    WindowState.SUSPENDED: "did not leave the block of `ema_weights()` or `asleep()`. Leave it",
 }
 
 

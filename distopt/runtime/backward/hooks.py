@@ -5,15 +5,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from distopt._compat.dtensor import FsdpUnit
+from distopt._compat.dtensor import FsdpUnit, local_tensor
 from distopt.errors import DistoptError
 from distopt.runtime.backward.backward_pass import BackwardPass
+from distopt.runtime.buckets.bucket import Bucket
 from distopt.runtime.buckets.program import Program
+from distopt.runtime.buckets.reduce_dense import DenseReducer
+from distopt.runtime.grads.edits import gradients_of
 
 _live: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
 
@@ -85,8 +88,26 @@ class FsdpHooks(ModuleHooks):
 
     def __init__(self, backward: BackwardPass, units: Sequence[FsdpUnit]) -> None:
         super().__init__(backward)
+        program, reuses = backward.program, not backward.context.scratch.fresh_is_cheap
+        kept = [bucket for bucket in program.averaged if reuses and not bucket.plan.consumed]
+        self._slots = {id(p): (bucket, slot) for bucket in kept for slot, p in enumerate(bucket.params)}
+        self._rooms: dict[Bucket, tuple[int, list[Tensor]]] = {}
         for unit in units:
-            self.handles += unit.before_gradients(self._begin)
+            self.handles += unit.around_gradients(weakly(self._begin), weakly(self._move_in))
+
+    def _move_in(self, params: list[Tensor]) -> None:
+        """On a CPU, a bucket keeps its memory. So a gradient goes there at once, and frees FSDP's buffer."""
+        backward = self.backward
+        for param in params if backward.running() is not None else ():
+            if param.grad is None or id(param) not in self._slots:
+                continue
+            bucket, slot = self._slots[id(param)]
+            if self._rooms.get(bucket, (-1,))[0] != backward.passes:
+                grads = bucket.own_parts(gradients_of(bucket.params))
+                self._rooms[bucket] = backward.passes, cast(DenseReducer, bucket.reducer).rooms(grads)
+            room, own = self._rooms[bucket][1][slot], local_tensor(param.grad)
+            if own.data_ptr() != room.data_ptr():
+                param.grad = bucket.adapters[slot].as_gradient(room.data.copy_(own))
 
     def _begin(self, *_: object) -> None:
         if self.backward.running() is None:

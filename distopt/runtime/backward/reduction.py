@@ -238,4 +238,5 @@ class Reduction:
         for bucket, grads in result.unchanged:
             for index, grad in enumerate(grads, bucket.members.start):
                 if grad is not None:  # A copy, since under DDP it lies in DDP's bucket.
-                    window.gradients.publish(index, [grad / window.gradients.kept_scale])
+                    own = bucket.adapters[index - bucket.members.start]
+                    window.gradients.publish(index, [own.as_gradient(grad / window.gradients.kept_scale)])

@@ -64,6 +64,21 @@ class Bucket:
         pairs = zip(self.adapters, grads, strict=True)
         return [grad if grad is None else adapter.own_part(grad) for adapter, grad in pairs]
 
+    def as_gradients(self, parts: list[Any]) -> list[Any]:
+        """The other way."""
+        if not self._has_dtensors:
+            return parts
+        pairs = zip(self.adapters, parts, strict=True)
+        return [part if part is None else adapter.as_gradient(part) for adapter, part in pairs]
+
+    def release_gradient(self) -> None:
+        self.reducer.release()
+
+    def release_all(self) -> None:
+        """Between two windows: hold no memory but the weights' and the state's."""
+        self.release_gradient()
+        self.reducer.release_all()
+
     def slots_of(self, params: Bits) -> Bits:
         return params >> self.members.start & self.all_slots
 
@@ -137,7 +152,7 @@ class OptimizedBucket(Bucket):
         return self.plan.local or (self.holders.counts_alone if solo else self.holders.counts)
 
     def release_gradient(self) -> None:
-        self.reducer.release()
+        super().release_gradient()
         self.optimizer.forget_gradients()
 
     def takes_unsummed(self, scale: ReduceScale, args: UpdateArgs) -> bool:

@@ -66,6 +66,15 @@ class BucketOptimizer(ABC):
     def forget_gradients(self) -> None:  # noqa: B027
         """Hold on to none of the memory that gradients were in."""
 
+    def state_tensors(self) -> list[Tensor]:
+        """Those in which the state lies. Step counts are too small to matter."""
+        columns = (*self.store.of_optimizer.values(), *self.store.of_stages.values())
+        return [one for column in columns for one in (column.stored, column.scales) if one is not None]
+
+    def views_of_state(self) -> list[Tensor]:
+        """Tensors that it keeps from update to update, and that may lie in the memory of those."""
+        return []
+
     def takes_addends(self, hyper: Hyperparams, count: int) -> bool:
         """Whether `apply` can take an `Unsummed` gradient from this many ranks."""
         return False

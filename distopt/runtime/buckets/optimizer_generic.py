@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distopt._compat.dtensor import is_dtensor
-from distopt._compat.tensors import tree_map
+from distopt._compat.tensors import tree_leaves, tree_map
 from distopt.meta import STAGE_STATE
 from distopt.plan import MASTER, ParamSpec
 from distopt.runtime.buckets.optimizer import Updated
@@ -54,6 +54,18 @@ class GenericBucketOptimizer(Member):
             (self.store.adapters[slot].param, self.stand_ins[slot], self.specs[slot], self.states[slot])
             for slot in sorted(self.states, key=lambda slot: self.plan.slots[slot].param)
         ]
+
+    def state_tensors(self) -> list[Tensor]:
+        own = (one for one in tree_leaves(self.states) if isinstance(one, Tensor))
+        weights = self.store.model_weights.untyped_storage().data_ptr()
+        return super().state_tensors() + [
+            one
+            for one in own
+            if type(one) is not Tensor or one.is_sparse or one.untyped_storage().data_ptr() != weights
+        ]
+
+    def views_of_state(self) -> list[Tensor]:
+        return [*self.stand_ins.values(), *self._homes.values()]
 
     def entry(self, slot: int) -> Entry:
         return self.states.get(slot, {}) | self.store.entry(slot)

@@ -43,7 +43,9 @@ class Program:
     The buckets that all ranks have come first, so their parameters have the same numbers on every rank.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], clones: Sequence[OptimizerClone], rank: int) -> None:
+    def __init__(
+        self, buckets: Sequence[Bucket], clones: Sequence[OptimizerClone], rank: int, piped: bool
+    ) -> None:
         self.buckets, self.clones = buckets, clones
         self.flow = Flow.of([bucket.plan for bucket in buckets])
         self._first_clones = list({id(clone.original): clone for clone in reversed(clones)}.values())
@@ -90,7 +92,7 @@ class Program:
             for slot, spec in zip(b.plan.slots, b.specs, strict=True)
         ]
         self.common_rows = len(listed) + 1
-        listed += [(-1, "an unshared parameter"), *sorted(own)]
+        listed += [(-1, "a parameter of another stage" if piped else "an unshared parameter"), *sorted(own)]
         self.norm_names = [name for _, name in listed]
         row_of = {param: row for row, (param, _) in enumerate(listed)}
         self.norm_rows: list[int] = []

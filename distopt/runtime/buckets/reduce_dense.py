@@ -131,6 +131,11 @@ class DenseReducer(Reducer):
         self._holders = storage_holders(self._templates[0])
         return buffer
 
+    def rooms(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
+        """Where the kept gradients will lie after the reduction. They may be moved there earlier."""
+        self._kept_buffer(grads)
+        return self._templates
+
     def rehearse(self, what: str) -> None:
         means, owner = [1 / self.holders.size] * self.holders.size, self._owner
         for packer in {tuple(packer.cuts): packer for packer in self._portions}.values():
@@ -306,6 +311,10 @@ class DenseReducer(Reducer):
 
     def release(self) -> None:
         super().release()
-        if self.plan.consumed:
-            self._buffers, self._runs = [], Prepared()
-            self._packer.forget()
+        self._buffers, self._runs, self._templates, self._addresses = [], Prepared(), [], []
+        self._packer.forget()
+
+    def release_all(self) -> None:
+        self._local_sum, self._replaced, self._runs = None, None, Prepared()
+        for packer in (self._packer, *self._portions):
+            packer.forget()

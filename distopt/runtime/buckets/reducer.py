@@ -149,8 +149,11 @@ class Reducer(ABC):
         return [] if self.total is None or not slots else self._values(self.total, slots)
 
     def release(self) -> None:
-        """Between two windows: free the memory in which a consumed gradient has waited for `step()`."""
+        """Between two windows: let go of the memory in which the gradient has waited for `step()`."""
         self._used_up = None
+
+    def release_all(self) -> None:  # noqa: B027
+        """The same for whatever else it keeps from step to step."""
 
     @abstractmethod
     def _values(self, total: Tensor, slots: Bits) -> list[Tensor]: ...

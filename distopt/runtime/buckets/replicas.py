@@ -15,7 +15,7 @@ from distopt.runtime.buckets.bucket import Bucket, OptimizedBucket
 from distopt.runtime.buckets.buffers import is_writable
 from distopt.runtime.buckets.program import Program
 from distopt.runtime.core.context import RankContext
-from distopt.runtime.core.tensors import digest, fingerprint
+from distopt.runtime.core.tensors import digest, fingerprint, plain_parts
 from distopt.transport import Spans, Transport
 
 _MESSAGE_BYTES = 32 << 20
@@ -27,6 +27,12 @@ def equalise(context: RankContext, spread: Spread | None, tensors: Sequence[Tens
     broadcast(context, transport, tensors, 0, what)
 
 
+def _plain(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """A quantized weight consists of such tensors. If it does not tell which, it has to stay as it is."""
+    parts = (part for tensor in tensors for part in plain_parts(tensor))
+    return (part for part in parts if type(part.data) is Tensor)
+
+
 def broadcast(
     context: RankContext, transport: Transport, tensors: Sequence[Tensor], source: int, what: str
 ) -> None:
@@ -34,7 +40,7 @@ def broadcast(
     if transport.group.size == 1:
         return
     sends = transport.group.rank == source
-    for message in packed(context, list(filter(is_writable, tensors)), sends):
+    for message in packed(context, list(filter(is_writable, _plain(tensors))), sends):
         with context.waiting():
             transport.broadcast(message.flat.view(torch.uint8), source, what).wait()
         if not sends:

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import compress, count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from distopt.errors import CommunicationError, DistoptError, StrategyError
 from distopt.meta import Chain
-from distopt.plan import Spread
+from distopt.plan import Cause, Spread
 from distopt.runtime.core.fetch import Kind, Parts
 from distopt.runtime.core.holders import Holders
 from distopt.runtime.core.noise import Noise
@@ -20,6 +20,9 @@ from distopt.runtime.core.worker import CommWorker, has_thread
 from distopt.transport import Control, Group, Transport, connect
 from distopt.transport.block_sparse import BlockSparse
 from distopt.transport.grouped import Grouped
+
+if TYPE_CHECKING:
+    from distopt.runtime.core.pipe import Pipe
 
 
 class Disagreement(StrategyError):
@@ -51,9 +54,17 @@ class RankContext:
     """Made once by `wrap`, and read on every thread. Only `failure`, `closed` and `busy` change."""
 
     def __init__(
-        self, chain: Chain, control: Control, data: Group, choice: str, device: torch.device
+        self,
+        chain: Chain,
+        control: Control,
+        data: Group,
+        choice: str,
+        device: torch.device,
+        pipe: "Pipe | None" = None,
     ) -> None:
-        self.chain, policy = chain, chain.policy
+        self.chain, policy, self.pipe = chain, chain.policy, pipe
+        self.job_control = pipe.control if pipe else control
+        """Among the ranks that have the whole model between them."""
         self.control, self.device = control, device
         self.rank, self.size = data.rank, data.size
         self.ownership, self.split, self.schedule = policy.ownership, policy.split, policy.schedule
@@ -62,7 +73,7 @@ class RankContext:
         """The second reduces a bucket that is one embedding table."""
         self.solo = connect("p2p", Group([data.ranks[data.rank]], 0, data.backend, data.timeout_s))
         """Reduces gradients that stay on this rank."""
-        self._choice, self._among = choice, {tuple(range(self.size)): self.transport}
+        self._choice, self._among = choice, {("", *range(self.size)): self.transport}
         batches, first_group = self.split.batches, self.rank < self.ownership.owners
         leads = not batches or batches[self.rank] == self.rank
         self.everyone = Holders(
@@ -92,9 +103,9 @@ class RankContext:
         transport = near(data)
         return transport, BlockSparse(data) if choice == "p2p" and self.size > 1 else transport
 
-    def among(self, members: Sequence[int]) -> Transport:
-        """Collective among these ranks when it is first asked for."""
-        if (key := tuple(members)) not in self._among:
+    def among(self, members: Sequence[int], purpose: str = "") -> Transport:
+        """Collective among these ranks when it is first asked for. Each purpose has its own."""
+        if (key := (purpose, *members)) not in self._among:
             self._among[key] = connect(self._choice, self.transport.group.part(members))
             self._among[key].prime(self.device)
         return self._among[key]
@@ -130,6 +141,12 @@ class RankContext:
             else None
         )
 
+    @cached_property
+    def same_place(self) -> list[int]:
+        """The ranks that are where this one is in its tensor-parallel group. Without any, all."""
+        batches = self.split.batches
+        return Spread(Cause.TENSOR, batches).across(self.rank) if batches else list(range(self.size))
+
     @property
     def over_a_link(self) -> bool:
         """Whether the worker's thread stands still for a round trip between hosts when it awaits a reply."""
@@ -147,6 +164,8 @@ class RankContext:
             self.failure = error
             self.control.group.abort()
             self.shelf.fail()
+            if self.pipe is not None:
+                self.pipe.abort()
             self._abort()
 
     def _abort(self) -> None:
@@ -208,6 +227,8 @@ class RankContext:
                 self._abort()
             while self._on_close:
                 self._on_close.pop()(together)
+            if self.pipe is not None:
+                self.pipe.close(together)
             self.shelf.close(self._offers)
             self._offers = {}
             while self._among:

@@ -44,6 +44,10 @@ class ParamAdapter:
         """This rank's elements of a gradient or a state that has the parameter's shape."""
         return whole
 
+    def as_gradient(self, local: Tensor) -> Tensor:
+        """What `.grad` is, if this rank has these elements of it."""
+        return local
+
     def locate(self, flat: Tensor, start: int) -> tuple[Tensor, int, Tensor]:
         """For the local reals from `start` on: the same as elements, the offset of the first, and `like`."""
         if not self.complex:
@@ -61,6 +65,11 @@ class DTensorParam(ParamAdapter):
     """A rectangular part of a tensor, or a copy of all of it."""
 
     param: Any
+    mixes = False
+    """The model also has plain parameters, or some on another mesh."""
+
+    def as_gradient(self, local: Tensor) -> Tensor:
+        return dtensor.as_gradient(self.param, local, self.mixes)
 
     def own_part(self, whole: Any) -> Tensor:
         if not is_dtensor(whole):

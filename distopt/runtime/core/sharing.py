@@ -1,5 +1,6 @@
 """Which of a model's parameters and buffers are each rank's own, and which the ranks keep equal."""
 
+import re
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -12,10 +13,12 @@ from distopt.meta import Job
 from distopt.plan import Spread
 from distopt.strategy.schema import Settings
 
+_WRAPPERS = re.compile(r"\b_(orig_mod|checkpoint_wrapped_module|stage\d+_)\.")
+
 
 def plain_name(name: str) -> str:
-    """Without the part that `torch.compile` adds."""
-    return name.replace("_orig_mod.", "")
+    """Without the parts that `torch.compile`, activation checkpoints and a pipeline's `Stages` add."""
+    return _WRAPPERS.sub("", name)
 
 
 class Sharing:
@@ -27,8 +30,9 @@ class Sharing:
         ddp: DistributedDataParallel | None,
         settings: Settings,
         spread: Callable[[str, int], Spread | None] = lambda name, ndim: None,
+        fsdp: bool = False,
     ) -> None:
-        self.spread = spread
+        self.spread, self._fsdp = spread, fsdp
         """How the strategy lets a tensor of that name and number of dimensions differ between ranks."""
         self._module, self._ddp, self._selectors = module, ddp, settings.unshared
         self._syncs = settings.sync_buffers and (ddp is None or ddp.broadcast_buffers)
@@ -76,5 +80,9 @@ class Sharing:
         return {id(param) for name, param in named if self._is_own(name, param)}
 
     def syncs_buffer(self, name: str, buffer: Tensor) -> bool:
+        """FSDP leaves them to each rank."""
+        return not self._fsdp and self.is_common(name, buffer)
+
+    def is_common(self, name: str, buffer: Tensor) -> bool:
         differs = is_dtensor(buffer) or self.spread(plain_name(name), buffer.ndim) is not None
         return self._syncs and not (differs or self._is_own(name, buffer))

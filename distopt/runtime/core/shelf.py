@@ -145,6 +145,13 @@ class Shelf:
                 self._rewrites += 1
                 self.settle(anew=True)
 
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around a change of where the parts are, but not of their values."""
+        with self._changed:
+            yield
+            self.settle(anew=True)
+
     # The end.
 
     def fail(self) -> None:

@@ -84,6 +84,9 @@ class Scratch:
             self._sizes[purpose, dtype] = numel
             self._views[purpose, dtype].clear()
 
+    def release(self) -> None:
+        self._views.clear()
+
     def get(self, purpose: str, dtype: torch.dtype, numel: int, lane: int = 0) -> Tensor:
         views = self._views[purpose, dtype]
         if (lane, numel) not in views:

@@ -167,7 +167,7 @@ def _judge_kept(context: RankContext, program: Program, held: Bits, verdict: Ver
         cleared, edited = gave & (edit == GradEdit.ZEROED), gave & (edit == GradEdit.EDITED)
         if cleared.any() and (cleared != gave).any():
             raise Disagreement(f"Only {context.ranks_where(cleared)} cleared `.grad`. {CLEAR_ALIKE}")
-        if verdict.reduces and edited.any() and (edited != gave).any():
+        if verdict.reduces and not context.split.fsdp and edited.any() and (edited != gave).any():
             raise Disagreement(
                 f"`.grad` was edited on {context.ranks_where(edited)}, while other ranks went on "
                 "to another backward. Run all but each rank's last backward under optimizer.no_sync()."
@@ -193,18 +193,20 @@ def share_kept(window: AccumulationWindow, verdict: Verdict) -> None:
     lacking = _lacking_edits(verdict) if verdict.weight else ()
     if all(lacking) or not any(lacking):
         return
-    context, program, source = window.context, window.program, lacking.index(False)
+    context, program, step = window.context, window.program, window.progress.step
     buckets = [b for b in program.optimized if not b.plan.consumed and not window.unreduced & b.mask]
     if not buckets:
         return
-    weights = [float(rank == source) for rank in range(context.size)]
-    step = window.progress.step
-    scale = ReduceScale(context.transport, step, weights, 1.0, weights[context.rank], exact=True)
     with context.all_or_nothing():
-        own = window.kept_in_optimizer() if context.rank == source else 0
+        own = window.kept_in_optimizer() if context.rank == lacking.index(False) else 0
         used = on_any_rank(context, own, program.shared, window.progress.during("the edited gradients"))
         for bucket in buckets:
-            grads = list(map(window.gradients.take, bits.members(bucket.mask)))
+            holders = bucket.holders
+            if len(set(behind := [lacking[member] for member in holders.members])) == 1:
+                continue
+            weights = [float(rank == behind.index(False)) for rank in range(holders.size)]
+            scale = ReduceScale(holders.transport, step, weights, 1.0, weights[holders.rank], exact=True)
+            grads = bucket.own_parts(list(map(window.gradients.take, bits.members(bucket.mask))))
             if used & bucket.mask:
                 complete(bucket.reducer.reducing(grads, 0, scale, Use.WAITS, lane=0))
             window.publish(bucket, used)

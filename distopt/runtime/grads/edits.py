@@ -7,6 +7,7 @@ from operator import attrgetter
 from torch import Tensor
 
 from distopt._compat.autograd import version
+from distopt._compat.dtensor import is_dtensor, local_tensor
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
 
@@ -25,11 +26,13 @@ def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
 
 
 def address(grad: Tensor) -> int:
-    return id(grad) if grad.is_sparse else grad.data_ptr()
+    return id(grad) if grad.is_sparse else local_tensor(grad).data_ptr()
 
 
-def _marks(grads: list[Tensor | None]) -> list[tuple[int, int] | None]:
+def _marks(grads: list[Tensor | None], split: bool) -> list[tuple[int, int] | None]:
     """What tells whether each gradient is still the same."""
+    if split:
+        return [g if g is None else (address(g), version(g) + version(local_tensor(g))) for g in grads]
     try:  # With thousands of parameters, a loop in Python would be felt.
         return list(zip(map(Tensor.data_ptr, grads), map(version, grads), strict=True))  # type: ignore[arg-type]
     except (TypeError, RuntimeError):  # Some are missing, or sparse.
@@ -41,10 +44,11 @@ class EditWatch:
 
     def __init__(self, params: Sequence[Tensor], watched: Bits) -> None:
         self.indices, self._params = list(bits.members(watched)), list(bits.pick(params, watched))
+        self._split = any(map(is_dtensor, self._params))
         self._seen: list[tuple[int, int] | None] = []
 
     def record(self) -> None:
-        self._seen = _marks(gradients_of(self._params))
+        self._seen = _marks(gradients_of(self._params), self._split)
 
     def forget(self) -> None:
         self._seen = []
@@ -54,7 +58,7 @@ class EditWatch:
         if not any(self._seen):
             return GradEdit.NONE
         grads = gradients_of(self._params)
-        if (marks := _marks(grads)) == self._seen:
+        if (marks := _marks(grads, self._split)) == self._seen:
             return GradEdit.NONE
         gone, same, changed = 0, 0, []
         for index, grad, mark, seen in zip(self.indices, grads, marks, self._seen, strict=True):
@@ -65,7 +69,7 @@ class EditWatch:
             elif mark == seen:
                 same += 1
             else:
-                changed.append(grad)
+                changed.append(local_tensor(grad))
         if not gone and not changed:
             return GradEdit.NONE
         if not same and not changed:

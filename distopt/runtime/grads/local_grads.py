@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from distopt._compat.dtensor import local_tensor
 from distopt._compat.stand_in import StandIn
 from distopt._compat.tensors import scale_each
 from distopt.errors import DistoptError
@@ -142,7 +143,7 @@ class LocalGradients:
         self.note_backward()
 
         def undo() -> None:
-            self._multiply(self.kept | self.consumed, 1 / shrink)
+            self.scale_held(1 / shrink)
             self.weight, self.ran, self.unsent = before
 
         if adds:
@@ -325,11 +326,14 @@ class LocalGradients:
         return self.ledger.unreduced.get(index) if grad is self._placeholders[index] else grad
 
     def _existing(self, among: Bits) -> list[Tensor]:
-        return [grad for grad in map(self._peek, bits.members(among)) if grad is not None]
+        return [local_tensor(grad) for grad in map(self._peek, bits.members(among)) if grad is not None]
 
     def scale_kept(self, loss_scale: float, factor: float = 1.0) -> None:
         self._multiply(self.kept, factor * loss_scale / self.kept_scale)
         self.kept_scale = loss_scale
+
+    def scale_held(self, factor: float) -> None:
+        self._multiply(self.kept | self.consumed, factor)
 
     def _multiply(self, among: Bits, factor: float) -> None:
         if factor != 1:

@@ -30,7 +30,7 @@ class WindowState(IntEnum):
     FIXED = auto()
     """The update has begun during backward. Nothing can change it, and `step()` ends it."""
     SUSPENDED = auto()
-    """The model holds something else than its weights, so nothing may be trained or saved."""
+    """The model holds something else than its weights, or the state is away. Nothing is trained or saved."""
 
 
 class FixedUpdate(NamedTuple):
@@ -185,7 +185,7 @@ class AccumulationWindow:
     def require_own_weights(self, action: str, error: type[DistoptError] = DistoptError) -> None:
         if self.state is WindowState.SUSPENDED:
             raise error(
-                "The model holds other values than the weights that are being trained. "
+                "The weights that are being trained, or their state, are not in their place. "
                 f"Leave the `with {self._suspended_by}:` block before {action}."
             )
 
@@ -245,7 +245,8 @@ class AccumulationWindow:
     def publish(self, bucket: Bucket, used: Bits) -> None:
         """Put a bucket's average into the `.grad` of those that are `used`."""
         self._set_used(bucket, used)
-        self.gradients.publish(bucket.members.start, bucket.reducer.publish(bucket.slots_of(used)))
+        parts = bucket.reducer.publish(bucket.slots_of(used))
+        self.gradients.publish(bucket.members.start, bucket.as_gradients(parts))
 
     def _set_used(self, bucket: Bucket, used: Bits) -> None:
         if (used ^ self.contents.used) & bucket.mask:
@@ -257,7 +258,7 @@ class AccumulationWindow:
             if not bucket.plan.consumed:
                 self.findings.squares = None
                 grads = gradients_of(bucket.params)
-                bucket.reducer.adopt(grads)
+                bucket.reducer.adopt(bucket.own_parts(grads))
                 self._set_used(bucket, bucket.params_of(bits.of(map(is_not, grads, repeat(None)))))
                 if bucket.reducer.edited:
                     self.gradients.publish(bucket.members.start, grads)

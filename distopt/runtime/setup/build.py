@@ -74,7 +74,7 @@ def build_program(
     for clone in clones:
         owner = inventory.optimizers.index(clone.original)
         clone.groups = [group for group, other in enumerate(inventory.owners) if other == owner]
-    return Program([made[layout] for layout in plan._buckets], clones, context.rank), new
+    return Program([made[layout] for layout in plan._buckets], clones, context.rank, bool(context.pipe)), new
 
 
 def _teams(context: RankContext, inventory: Inventory, layouts: Sequence[BucketPlan]) -> dict[Spread, Team]:

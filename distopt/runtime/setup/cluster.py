@@ -35,6 +35,11 @@ class Team:
     timeout_s: float = LONGEST_WAIT_S
 
 
+def backends_of(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """By the type of device."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
 def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
     """Starts the default process group if a launcher has described one and the script has not."""
     launched = dist.is_available() and all(
@@ -58,8 +63,9 @@ def find_team(group: dist.ProcessGroup | None, device: torch.device) -> Team:
         raise StrategyError(
             f"Rank {dist.get_rank()} is not a member of the `process_group`. Call wrap() only on its members."
         )
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    backend = backends.get(device.type) or dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    backend = backends_of(group).get(device.type) or dist.Backend.default_device_backend_map.get(
+        device.type, "gloo"
+    )
     group = group or dist.group.WORLD
     assert group is not None
     ranks = dist.get_process_group_ranks(group)

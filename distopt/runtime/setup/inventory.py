@@ -25,7 +25,7 @@ from distopt.runtime.buckets.optimizer_attributes import own_methods
 from distopt.runtime.core.params import ParamAdapter
 from distopt.runtime.core.sharing import Sharing, plain_name
 from distopt.runtime.setup import model_facts
-from distopt.runtime.setup.layout import Layout, padding
+from distopt.runtime.setup.layout import Layout
 from distopt.runtime.setup.rnn_blocks import with_blocks
 from distopt.runtime.setup.wrapped import WRAPPED, replaced_by
 
@@ -81,7 +81,9 @@ class Inventory:
         """Earlier wrappers of the optimizers' parameters. They are closed once all checks have passed."""
         for wrapper in self.replaces:
             wrapper.finish_update()
-        self.sharing = Sharing(self.module, self.ddp, chain.job.settings[0], chain.spread)
+        self.sharing = Sharing(
+            self.module, self.ddp, chain.job.settings[0], chain.spread, bool(chain.policy.split.fsdp)
+        )
         self.sharing.check(chain.job)
         # One optimizer shares the list itself, and not only the dicts in it.
         self.groups = optimizers[0].param_groups if len(optimizers) == 1 else []
@@ -246,7 +248,7 @@ class Inventory:
             raise StrategyError("The optimizer has no floating-point parameters. Give it the model's.")
         params = [adapter.param for adapter in adapters]
         devices = {str(param.device): spec.name for param, spec in zip(params, specs, strict=True)}
-        if len(devices) > 1:
+        if len(devices) > 1 and not self.dry:
             places = " and ".join(f"{name} on {device}" for device, name in devices.items())
             raise StrategyError(f"The model has {places}. Put all trainable parameters on one device.")
         model_facts.require_own_memory(
@@ -317,8 +319,8 @@ class Inventory:
             local=not adapter.shared,
             cohort=self.cohort,
             spread=self.spread(name, param),
-            padding=padding(param),
-            dtensor=is_dtensor(param),
+            padding=self.layout.padding(adapter),
+            dtensor=self.layout.cuts(param) is not None,
             **facts,
         )
 
@@ -333,7 +335,7 @@ class Inventory:
         spread = self.layout.spread(name, param)
         parts = spread.count if spread else 1
         # A stack that is cut between its matrices needs no other rank.
-        joint = parts > 1 and any(getattr(one, "dim", -1) >= dims - 1 for one in param.placements)
+        joint = parts > 1 and any(side >= dims - 1 for side, _ in self.layout.cuts(param) or ())
         facts = {"cost": max(1, cost if joint else cost // parts), "joint": joint, "row_dims": dims}
         return facts | {"states": 1, "row_states": int(options.row_beta is not None)}
 

@@ -2,22 +2,23 @@
 
 import math
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distopt._compat.dtensor import FsdpParam, FsdpUnit, fsdp_units, is_dtensor, local_tensor
 from distopt.errors import StrategyError
 from distopt.fields import format_ranks
-from distopt.plan import Cause, Spread
+from distopt.plan import Cause, Split, Spread
 from distopt.runtime.core.agreement import require_same, together
 from distopt.runtime.core.params import DTensorParam, FsdpShard, ParamAdapter
 from distopt.runtime.setup.cluster import Team
 from distopt.transport import Control, Group
 
-TOO_LARGE = "If the model does not fit on one device, split it with fully_shard() or parallelize_module()"
+PIPELINE = "For the stage of a pipeline, pass its schedule to wrap() as `pipeline`"
 
 
 def _cut_dims(tensor: Any) -> tuple[int, ...]:
@@ -43,6 +44,20 @@ class Layout:
     parts: Mapping[Hashable, tuple[int, ...]] = field(default_factory=dict)
     """For each way to cut a DTensor, the `parts` of its `Spread`."""
     batches: tuple[int, ...] = ()
+    mixes: bool = False
+    """The trainable parameters are not all on one mesh."""
+
+    @property
+    def split(self) -> Split:
+        dtypes = {str(one).removeprefix("torch.") for unit in self.units for one in unit.reduce_dtypes()}
+        shards = max((own.shards for own in self.of_fsdp.values()), default=0)
+        return Split(shards, self.batches, fsdp_dtype=dtypes.pop() if len(dtypes) == 1 else None)
+
+    def cuts(self, param: Any) -> list[tuple[int, int]] | None:
+        """If it is a DTensor: each of its dimensions that is cut, and into how many parts."""
+        if not is_dtensor(param):
+            return None
+        return [(param.placements[dim].dim, param.device_mesh.size(dim)) for dim in _cut_dims(param)]
 
     def reshard(self) -> None:
         """After a forward without a backward, FSDP keeps whole copies, and would not see new weights."""
@@ -59,20 +74,47 @@ class Layout:
         return Spread(Cause.TENSOR, parts) if any(parts) else None
 
     def adapter(self, param: Tensor, shared: bool) -> ParamAdapter:
-        if id(param) in self.of_fsdp:
-            return FsdpShard(self.of_fsdp[id(param)], shared)
-        return (DTensorParam if is_dtensor(param) else ParamAdapter)(param, shared)
+        if not is_dtensor(param):
+            return ParamAdapter(param, shared)
+        fsdp = self.of_fsdp.get(id(param))
+        adapter = FsdpShard(fsdp, shared) if fsdp else DTensorParam(param, shared)
+        adapter.mixes = self.mixes
+        return adapter
+
+    def padding(self, adapter: ParamAdapter) -> int:
+        """By how many reals the largest part of a parameter is larger than this rank's."""
+        sides = list(adapter.param.shape)
+        for side, parts in self.cuts(adapter.param) or ():
+            sides[side] = -(-sides[side] // parts)
+        return (math.prod(sides) - adapter.like.numel()) * (1 + adapter.complex)
 
 
-def padding(param: Any) -> int:
-    """By how many reals the largest part of a parameter is larger than this rank's."""
-    if not is_dtensor(param):
-        return 0
-    sides = list(param.shape)
-    for dim in _cut_dims(param):
-        side = param.placements[dim].dim
-        sides[side] = -(-sides[side] // param.device_mesh.size(dim))
-    return (math.prod(sides) - local_tensor(param).numel()) * (1 + param.is_complex())
+@dataclass(frozen=True)
+class Foreseen(Layout):
+    """What FSDP will make of a model that is still whole. It serves only for a plan, as of the first rank."""
+
+    coming: Split = field(default_factory=Split)
+    sharded: Container[Tensor] = ()
+    size: int = 1
+
+    @property
+    def split(self) -> Split:
+        return self.coming
+
+    def cuts(self, param: Any) -> list[tuple[int, int]] | None:
+        return [(0, self.coming.fsdp)] if self.coming.fsdp and param in self.sharded else None
+
+    def spread(self, name: str, tensor: Tensor) -> Spread | None:
+        parts = tuple(rank % max(self.coming.fsdp, 1) for rank in range(self.size))
+        return Spread(Cause.FSDP, parts) if self.cuts(tensor) else None
+
+    def adapter(self, param: Tensor, shared: bool) -> ParamAdapter:
+        shard = (
+            torch.empty_like(param, device="meta").chunk(self.coming.fsdp)[0] if self.cuts(param) else param
+        )
+        adapter = ParamAdapter(shard, shared)
+        adapter.param = param
+        return adapter
 
 
 def _dtensors(module: nn.Module) -> dict[str, Any]:
@@ -85,6 +127,12 @@ def _dtensors(module: nn.Module) -> dict[str, Any]:
 def is_split(module: nn.Module) -> bool:
     _require_no_fsdp1(module)
     return bool(_dtensors(module))
+
+
+def is_tensor_parallel(module: nn.Module) -> bool:
+    """Whether it has a DTensor that is not FSDP's alone."""
+    dims = {id(own.param): own.dims for unit in fsdp_units(module) for _, own in unit.params()}
+    return any(one.device_mesh.ndim > dims.get(id(one), 0) for one in _dtensors(module).values())
 
 
 def whole_team(team: Team, module: nn.Module, timeout_s: float) -> Team:
@@ -109,7 +157,9 @@ def survey(control: Control, module: nn.Module, data_parallel: Sequence[int] | N
     def look() -> tuple[Layout, dict[str, Any], list[int]]:
         _require_no_fsdp1(module)
         tensors, units = _dtensors(module), fsdp_units(module)
-        layout = Layout(units, {id(own.param): own for unit in units for _, own in unit.params()})
+        meshes = {getattr(one, "device_mesh", None) for one in module.parameters() if one.requires_grad}
+        of_fsdp = {id(own.param): own for unit in units for _, own in unit.params()}
+        layout = Layout(units, of_fsdp, mixes=len(meshes) > 1)
         return layout, tensors, _same_batch(tensors, layout.of_fsdp, ranks, data_parallel)
 
     layout, tensors, batch = together(control, look)
@@ -153,13 +203,19 @@ def _same_batch(
     """The ranks of this one's tensor-parallel group, or none. Raises for a mesh that cannot be served."""
     batch: list[int] = []
     averaged: dict[str, int] = {}
+    others: dict[str, list[int]] = {}
     for name, tensor in tensors.items():
         mesh, fsdp = tensor.device_mesh, of_fsdp.get(id(tensor))
         _require_supported(name, tensor, fsdp)
         dims = fsdp.dims if fsdp else 0
         if fsdp:
             averaged[name] = math.prod(mesh.shape[:dims])
-        if len(own := _ranks(mesh.mesh[tuple(mesh.get_coordinate()[:dims])])) > 1:
+        others[name] = _ranks(mesh.mesh[tuple(mesh.get_coordinate()[:dims])])
+    # FSDP's widest average tells how many batches there are. A mesh that does not fit that is one of experts.
+    batches = max(averaged.values(), default=0)
+    of_experts = {name for name, own in others.items() if len(own) * batches > len(ranks)}
+    for name, own in others.items():
+        if len(own) > 1 and name not in of_experts:
             if batch and own != batch:
                 raise StrategyError(f"{name} is on another mesh than earlier DTensors. Use one for all.")
             batch = own
@@ -170,7 +226,7 @@ def _same_batch(
             "by an all-to-all, use plain tensors and the strategy's `experts`."
         )
     for name, size in averaged.items():
-        if size * (len(batch) or 1) != len(ranks):
+        if size * (len(others[name]) if name in of_experts else len(batch) or 1) != len(ranks):
             raise StrategyError(
                 f"FSDP averages {name} over {size} ranks, but {len(ranks) // (len(batch) or 1)} batches are "
                 "trained together. Give fully_shard() a mesh of all those ranks, or pass wrap() the "
@@ -182,12 +238,10 @@ def _same_batch(
 def _require_supported(name: str, tensor: Any, fsdp: FsdpParam | None) -> None:
     mesh = tensor.device_mesh
     if mesh.get_coordinate() is None:
-        problem = (
-            f"is on a mesh without this rank, as in a pipeline, which distopt does not serve. {TOO_LARGE}"
-        )
+        problem = f"is on a mesh without this rank. {PIPELINE}"
     elif mesh.ndim > 1 + (fsdp.dims if fsdp else 0) or any(one.is_partial() for one in tensor.placements):
         problem = f"has the placements {tensor.placements}. Use fully_shard() and parallelize_module()"
-    elif type(local_tensor(tensor).data) is not Tensor:
+    elif tensor.requires_grad and type(local_tensor(tensor).data) is not Tensor:
         problem = f"holds a {type(local_tensor(tensor)).__name__}. Use plain tensors"
     elif fsdp and fsdp.on_host:
         problem = "is under FSDP's CPUOffloadPolicy. Remove that, and use the strategy's `offload`"

@@ -17,7 +17,7 @@ from distopt.kernels.compact import Storage
 from distopt.kernels.interface import Kernel
 from distopt.meta import Chain
 from distopt.meta.stage import Hardware, Workload
-from distopt.plan import ParamSpec, Plan, Residence, Setting, Split, Timing
+from distopt.plan import ParamSpec, Plan, Residence, Setting, Timing
 from distopt.plan.layout import residence, storage
 from distopt.runtime.buckets.optimizer_clone import Habits
 from distopt.runtime.core import graphs
@@ -216,7 +216,7 @@ def make_planner(
     """It needs no process group. `no_sharing` is what keeps ranks of one host from sharing memory."""
     layout, wanted = layout or Layout(), resolution.settings[0].transport
     arithmetic = [machine.arithmetic for machine in machines]
-    chain = Chain(resolution, arithmetic, Split(bool(layout.units), layout.batches))
+    chain = Chain(resolution, arithmetic, layout.split)
     ownership = chain.policy.ownership
     owners = ownership.owners if ownership.owners > 1 else ownership.size
     if not all(machine.is_beside(machines[rank - rank % owners]) for rank, machine in enumerate(machines)):

@@ -59,7 +59,7 @@ def _describe_work(inventory: Inventory) -> dict[str, Any]:
         "the optimizer": [type(optimizer).__name__ for optimizer in inventory.optimizers],
         "the optimizer's kernel": list(map(own_kernel, inventory.optimizers)),
         "the optimizer's `state`": list(map(own_state_format, inventory.optimizers)),
-        "the device": inventory.params[0].device.type,
+        "the device": inventory.dry or inventory.params[0].device.type,
     }
     specs = {id(param): spec for param, spec in zip(inventory.params, inventory.specs, strict=True)}
     for name, param in inventory.shared_parameters().items():

@@ -1,7 +1,7 @@
 """The tensors of the state that the user is given. Each follows the state until something replaces it."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -108,6 +108,13 @@ class Handouts:
             tensor = values if isinstance(values := view(), StandIn) else with_own_storage(values)
             self._plain[name] = TensorWeakRef(tensor)
         return tensor
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The plain ones behind those that are over this rank's own memory."""
+        for tensor in (one() for one in self._plain.values()):
+            column = getattr(tensor, "source", None)
+            own = [getattr(column, name, None) for name in ("stored", "scales")] if column else [tensor]
+            yield from (one for one in own if one is not None)
 
     def is_own(self, name: Name, value: Any) -> bool:
         """Whether it is the tensor that follows that part of the state."""

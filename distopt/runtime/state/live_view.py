@@ -1,5 +1,6 @@
 """`optimizer.state`: ordinary dicts, in which the user may edit, replace and remove anything."""
 
+import contextlib
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -81,6 +82,13 @@ class LiveView:
                 if (mark := _mark(value)) is not None:
                     self._marks[id(value)] = marks.get(id(value), (value, mark))
         self._revision, self._seen = state.revision(), self._items() if untouched else [_MISSING]
+
+    @contextlib.contextmanager
+    def moving(self) -> Iterator[None]:
+        """Around a move of the state to other memory, which is not the user's doing."""
+        same = [key for key, (value, mark) in self._marks.items() if _mark(value) == mark]
+        yield
+        self._marks |= {key: (self._marks[key][0], _mark(self._marks[key][0])) for key in same}
 
     def _items(self) -> list[Any]:
         entries = [one for one in self.entries.values() if isinstance(one, dict)]

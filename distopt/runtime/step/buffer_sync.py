@@ -80,9 +80,12 @@ class BufferSync:
         self._open: Callable[[], None] = lambda: None
         self._flats: list[Tensor] = []
         self._transport: Collective | None = None
-        if any(context.control.numbers(bool(self._buffers), "the other ranks' buffers")) and context.size > 1:
+        self._members = members = context.same_place
+        """Along a tensor-parallel axis, buffers may be meant to differ."""
+        self._first, self._among = members[0], context.among(members)
+        if any(context.control.numbers(bool(self._buffers), "the other ranks' buffers")) and members[1:]:
             # On the buckets' own, it would have to queue behind an update that runs beside forward.
-            data = context.transport.group
+            data = self._among.group
             group = Group(
                 data.ranks, data.rank, data.backend, data.timeout_s, False, data.options, data.device
             )
@@ -142,7 +145,8 @@ class BufferSync:
                 "under `unshared`.",
                 stacklevel=2,
             )
-        self._source, self._late_agree = everyone.standing.index(max(everyone.standing)), late_agree
+        standings = [everyone.standing[member] for member in self._members]
+        self._source, self._late_agree = standings.index(max(standings)), late_agree
         usual = min(everyone.standing) == _BEST and not self._context.ownership.drifts
         self._defers = usual and all(everyone.seen)
         self._reductions, self._expected = 0, self._reductions
@@ -156,7 +160,7 @@ class BufferSync:
             self.defer()
         elif self._buffers:
             context, what = self._context, self.window.progress.during("the buffers")
-            replicas.broadcast(context, context.transport, list(self._named().values()), self._source, what)
+            replicas.broadcast(context, self._among, list(self._named().values()), self._source, what)
         self.window.note_buffers_synced()
 
     def defer(self) -> None:
@@ -230,11 +234,11 @@ class BufferSync:
 
     def _fetch(self) -> None:
         context = self._context
-        if context.rank == 0:
+        if context.rank == self._first:
             self._offer([buffer.detach().clone() for buffer in self._now()])
         else:
             question = Question((Kind.BUFFERS, self._epoch), [("", None)], patience_s=PATIENCE_S)
-            (values,) = context.shelf.reader.values(question, 0, "the buffers")["", None]
+            (values,) = context.shelf.reader.values(question, self._first, "the buffers")["", None]
             replicas.overwrite(self._now(), values)
         self._taken = True
 
@@ -243,7 +247,7 @@ class BufferSync:
         shelf, named, (epoch, number) = self._context.shelf, self._named(), self._forwards
         epoch, number = self._forwards = shelf.epoch, number + 1 if epoch == shelf.epoch else 1
         version = Kind.BUFFERS, self._forwards
-        if self._context.rank == 0:
+        if self._context.rank == self._first:
             copies = [buffer.detach().clone() for buffer in named.values()]
             parts = {"names": Part(tuple(named)), "values": Part(copies.copy)}
             shelf.keep(version, {} if self.window.bad_batch else {"": parts})  # type: ignore[dict-item]
@@ -251,7 +255,7 @@ class BufferSync:
             return
         names = [("", "names"), ("", "values")]
         question = Question(version, names, patience_s=math.inf if trains else PATIENCE_S)
-        if answers := shelf.reader.values(question, 0, "the buffers"):
+        if answers := shelf.reader.values(question, self._first, "the buffers"):
             for name, values in zip(*(answers[one][0] for one in names), strict=True):
                 if (own := named.get(name)) is not None and (own.shape, own.dtype) == (
                     values.shape,
@@ -265,12 +269,12 @@ class BufferSync:
             return
         assert self._transport is not None
         context, what = self._context, self.window.progress.during("the first rank's buffers, for forward")
-        messages = list(replicas.packed(context, self._now(), filled=context.rank == 0))
+        messages = list(replicas.packed(context, self._now(), filled=context.rank == self._first))
         self._sent = Pending(
             self._transport.broadcast(one.flat.view(torch.uint8), 0, what) for one in messages
         )
         self._flats = [one.flat for one in messages]
-        if context.rank == 0:
+        if context.rank == self._first:
             views = {
                 id(buffer): view
                 for one in messages

@@ -40,8 +40,15 @@ class GradNorms:
             with self.context.waiting():
                 transport.sum(small, self.window.progress.during("the gradient norm"))
 
+    def of_all_stages(self, number: Tensor) -> Tensor:
+        assert self.context.pipe is not None
+        with self.context.waiting():
+            return self.context.pipe.add_up(number, self.window.progress.during("the other stages' norms"))
+
     def total(self, squares: Tensor) -> Tensor:
-        """The global norm. It is asked for several times in a step."""
+        """The global norm. It is asked for several times in a step, and in a pipeline that is collective."""
+        if self.context.pipe is not None:
+            return self.of_all_stages(squares[: self.program.common_rows].sum()).sqrt()
         if self._total[0] is not squares:
             self._total = squares, squares[: self.program.common_rows].sum().sqrt()
         return self._total[1]

@@ -131,6 +131,8 @@ class GradStats:
             bad.clamp_(max=1)
         if (first := window.findings.unclipped) is not None and first is not squares:
             bad *= 1 + ~first[:common].isfinite()  # A clip spreads a NaN to all, so name where it began.
+        if window.context.pipe is not None:  # The last row has no parameters there. It names the others.
+            bad[-1] = self._norms.of_all_stages(bad.sum()).clamp(max=0.5)
         self.skip_if(found := bad.any())
         self._figures["offender"] = torch.where(found, bad.argmax(), -1)
 

@@ -22,7 +22,11 @@ class Notices:
     def section(self, call: Call) -> Section:
         return Section(_Fields(min(self._requests - self._heard, 255)), "B")
 
+    @staticmethod
+    def asked(verdict: Verdict) -> bool:
+        return any(verdict[_Fields].stop)
+
     def hear(self, verdict: Verdict) -> bool:
         """After an update. Returns whether any rank has asked to stop."""
         self._heard += verdict[_Fields].stop[self._rank]
-        return any(verdict[_Fields].stop)
+        return self.asked(verdict)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distopt._compat.dtensor import local_tensor
 from distopt._compat.grad_ops import follow_scalers
 from distopt._compat.tensors import scale_each
 from distopt.plan import Timing
@@ -113,7 +114,7 @@ class Stepper:
         if verdict.weight and (max_norm := agreement.max_norm(verdict)) is not None:
             factor = stats.coefficient(norm, max_norm)
             kept = gradients_of(bits.pick(program.params, program.in_optimizer & ~program.consumed))
-            scale_each([grad for grad in kept if grad is not None], factor)
+            scale_each([local_tensor(grad) for grad in kept if grad is not None], factor)
             edit = Agreed(window.edits.operand(factor, divides=False))
             window.edits.record(bits.members(program.consumed), edit)
         return self.as_result(norm)

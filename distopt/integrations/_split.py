@@ -1,0 +1,96 @@
+"""What every framework does with a model whose weights are sharded: it saves and loads them in parts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distopt._compat.dtensor import is_dtensor
+from distopt.checkpoint import exporting, loading, saving
+from distopt.checkpoint.places import Location, as_path, exists
+from distopt.errors import CheckpointError, StrategyError
+from distopt.integrations import _shared
+from distopt.meta.sharded import shards_weights
+from distopt.optimizer import DistributedOptimizer, engine_of
+from distopt.runtime import layout, unwrap
+from distopt.strategy import Strategy
+from distopt.wrapping import shard_ahead
+
+_ROOT = "distopt"
+"""In a framework's checkpoint folder, the root of distopt's own."""
+OTHERS = "meta.pt"
+"""In a folder that stands for one of Lightning's files, all that is not the model or an optimizer."""
+
+
+def asks_for_it(strategy: Strategy) -> bool:
+    return shards_weights(_shared.foresee(strategy).settings[0])
+
+
+def is_sharded(model: nn.Module, strategy: Strategy) -> bool:
+    """Or about to be. FSDP drops any weights that it has gathered, so `parameters()` are the shards."""
+    return layout.is_split(model) or asks_for_it(strategy)
+
+
+def place(model: nn.Module, strategy: Strategy, device: torch.device, is_called: bool = True) -> None:
+    """Collective. In place of `model.to(device)`, for a model that `is_sharded`."""
+    if layout.is_tensor_parallel(model):
+        raise StrategyError(
+            "Tensor parallelism has split the model, and the framework would give the ranks of one mesh "
+            f"different batches. {_shared.OWN_LOOP}."
+        )
+    shard_ahead(model, strategy, device, is_called)
+    tensors = (*model.parameters(), *model.buffers())
+    if any(tensor.device.type not in (device.type, "meta") for tensor in tensors):
+        model.to(device)
+
+
+def holds(folder: Location) -> bool:
+    return exists(as_path(folder, "folder") / _ROOT)
+
+
+def save(
+    folder: Location, model: nn.Module, optimizer: DistributedOptimizer | None, frozen: bool = True
+) -> None:
+    """Collective. Without an optimizer, the folder gets safetensors."""
+    if optimizer is None:
+        exporting.export(folder, model)
+        return
+    engine_of(optimizer).saves_beside_gradients = True  # As a framework does in the middle of a window.
+    saving.save(as_path(folder, "folder") / _ROOT, model, optimizer, keep=1, frozen=frozen)
+
+
+def load(
+    folder: Location, model: nn.Module, optimizer: DistributedOptimizer | None = None, strict: bool = True
+) -> None:
+    """From what `save` has written."""
+    path = loading.latest(as_path(folder, "folder") / _ROOT) if holds(folder) else folder
+    if path is None:
+        raise CheckpointError(
+            f"The save into {folder} did not end, or its files are damaged. Use an older one."
+        )
+    loading.load(path, model, optimizer, strict=strict)
+
+
+def load_whole(model: nn.Module, state_dict: Mapping[str, Any], strict: bool) -> None:
+    """Each rank takes its part."""
+    from torch.distributed.tensor import distribute_tensor
+
+    ours, parts = model.state_dict(), dict(state_dict)
+    for name, like in ours.items():
+        if is_dtensor(like) and type(parts.get(name)) is Tensor:
+            parts[name] = distribute_tensor(
+                parts[name], like.device_mesh, like.placements, src_data_rank=None
+            )
+    model.load_state_dict(parts, strict=strict)
+
+
+def gathered(model: nn.Module, here: bool, wanted: Callable[[str], bool] = bool) -> dict[str, Any]:
+    """Collective. The whole state dict on the host, if it is wanted `here`, one tensor at a time."""
+    whole = {}
+    for name, value in unwrap(model)[0].state_dict().items():
+        if wanted(name):
+            value = value.full_tensor() if is_dtensor(value) else value
+            if here:
+                whole[name] = value.cpu() if isinstance(value, Tensor) else value
+    return whole
