@@ -189,8 +189,7 @@ class _Engine(Trainer):
         self.model.step()
 
 
-def deepspeed(model: nn.Module, own: Mapping[str, Any] | None = None) -> Trainer:
-    """`own` describes an optimizer that DeepSpeed builds."""
+def import_deepspeed() -> Any:
     os.environ["DS_ACCELERATOR"] = "cpu"
     logging.getLogger("DeepSpeed").disabled = True
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor. is deprecated")
@@ -198,32 +197,45 @@ def deepspeed(model: nn.Module, own: Mapping[str, Any] | None = None) -> Trainer
 
     # It would compile this at start-up, and only inference uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+ZERO_2 = {"stage": 2, "reduce_bucket_size": 1_000_000, "reduce_scatter": False}
+# With no distance for reuse and no threshold, it frees each weight after forward, as the others do.
+ZERO_3 = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 10_000}
+ZERO_3 |= {"reduce_bucket_size": 4_000_000, "stage3_prefetch_bucket_size": 4_000_000}
+
+
+def deepspeed(
+    model: nn.Module, own: Mapping[str, Any] | None = None, zero: Mapping[str, Any] = ZERO_2
+) -> Any:
+    """`own` describes an optimizer that DeepSpeed builds."""
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0,
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 1_000_000, "reduce_scatter": False},
+        "zero_optimization": zero,
     }
     given = (
         {"model_parameters": model.parameters()} if own else {"optimizer": fused_adamw(model.parameters())}
     )
-    engine, *_ = deepspeed.initialize(
+    engine, *_ = import_deepspeed().initialize(
         model=model, config=config | ({"optimizer": own} if own else {}), **given
     )
     return _Engine(engine)
 
 
-def in_fsdp2(model: Any) -> nn.Module:
+def in_fsdp2(model: Any, reshards: bool = False) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*model.blocks, model]:
-        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        fully_shard(module, mesh=mesh, reshard_after_forward=None if reshards else False)
     return model
 
 
-def fsdp2(model: nn.Module) -> Trainer:
-    return Trainer(in_fsdp2(model), fused_adamw(model.parameters()))
+def fsdp2(model: nn.Module, reshards: bool = False) -> Trainer:
+    return Trainer(in_fsdp2(model, reshards), fused_adamw(model.parameters()))
 
 
 def timm_lamb(parameters: Iterable[Tensor]) -> Optimizer:

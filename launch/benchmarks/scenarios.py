@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import contenders
@@ -67,6 +68,7 @@ _STRATEGIES: dict[str, tuple[str, dict[str, object]]] = {
     "forward": ("sharded, into forward", {"sharded": True, "overlap": {"into": "forward"}}),
     "stage2-forward": ("stage 2, into forward", {"sharded": {"stage": 2}, "overlap": {"into": "forward"}}),
     "int8": ("sharded, overlap, int8", {"sharded": True, "overlap": True, "precision": {"state": "int8"}}),
+    "zero3": ("`zero3`", Strategy("zero3").to_dict()),
     "fast": ("`fast`", Strategy("fast").to_dict()),
     "compress": ("`slow_link`", Strategy("slow_link").to_dict()),
     "lamb-forward": ("LAMB, into forward", {"sharded": True, "lars": True, "overlap": {"into": "forward"}}),
@@ -98,6 +100,14 @@ def _compressed(link: network.Link, rounds: int) -> Scenario:
 
 _ALL = {"floor": FLOOR, **PEERS}
 _DUEL = {"floor": FLOOR, ORACLE: DDP, **_ours("fast")}
+_SHARDED_WEIGHTS = {
+    "floor": FLOOR,
+    ORACLE: Contender("FSDP2, resharding", partial(contenders.fsdp2, reshards=True)),
+    "deepspeed": Contender(
+        "DeepSpeed ZeRO-3", partial(contenders.deepspeed, zero=contenders.ZERO_3), needs="deepspeed"
+    ),
+    **_ours("zero3"),
+}
 _BUCKET_SIZES = {
     f"{size}mb": ADAMW_RULE.under(f"{size} MiB", _STRATEGIES["overlap"][1] | {"bucket_mb": size})
     for size in (2, 4, 8, 16, 32)
@@ -154,6 +164,9 @@ SCENARIOS = {
     "muon-1024-tokens": Scenario(gpt(1024), {"floor": FLOOR} | muon.WHOLE, muon.RULE, rounds=4, steps=1),
     "muon-llama": Scenario(workloads.LLAMA, {"floor": FLOOR} | muon.WHOLE, muon.RULE, rounds=8, steps=1),
     "muon-fsdp": Scenario(gpt(64), {"floor": FLOOR} | muon.SHARDED, muon.RULE, rounds=8, steps=1),
+    "zero3": Scenario(gpt(64), _SHARDED_WEIGHTS, rounds=10),
+    "zero3-llama": Scenario(workloads.LLAMA, _SHARDED_WEIGHTS, rounds=8),
+    "zero3-two-hosts": Scenario(gpt(192), _SHARDED_WEIGHTS, two_hosts=True, rounds=6),
     "cnn": Scenario(
         workloads.CNN,
         {"floor": FLOOR, ORACLE: contenders.DDP_LARS, "ddp-sgd": contenders.DDP_SGD}

@@ -1,5 +1,6 @@
 """A tied Llama under `zero3` equals the stock run of Lightning and Fabric, and resumes on other ranks."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -49,11 +50,13 @@ class Llama(LightningModule):
 
 
 def fitted(strategy, folder, ckpt_path=None, by_hand=False):
+    warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`|The dirpath has changed")
     module, saving = Llama(by_hand), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "limit_val_batches": 2}
     trainer = trainer_for(strategy, callbacks=[saving], enable_checkpointing=True, **options)
     trainer.fit(module, ckpt_path=ckpt_path)
     assert isinstance(module.model.model.layers[0], FSDPModule) == (strategy == ZERO3 or by_hand)
+
     trainer.save_checkpoint(folder / "last.ckpt")
     other = trainer_for(strategy, limit_val_batches=4).validate(
         Llama(by_hand), ckpt_path=folder / "last.ckpt", verbose=False

@@ -1,4 +1,4 @@
-"""A tied Llama under `zero3` equals the stock run of Hugging Face's frameworks, and resumes on other ranks."""
+"""A tied Llama under `zero3` equals the stock run of the Trainer and Accelerate, and resumes elsewhere."""
 
 import json
 from functools import partial
@@ -68,7 +68,7 @@ def test_ranks_may_generate_answers_of_different_lengths(tmp_path):
     train(expected), train(ours)
     prompt = examples()[rank()]["input_ids"][None]
     answers = [
-        one.model.generate(prompt, max_new_tokens=2 + 3 * rank(), eos_token_id=[]) for one in (ours, expected)
+        one.model.generate(prompt, max_new_tokens=2 + 3 * rank(), pad_token_id=0) for one in (ours, expected)
     ]
     assert torch.equal(*answers)
 

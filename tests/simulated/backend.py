@@ -4,6 +4,7 @@ The device runs one kernel at a time. So ranks that launch the collectives of tw
 hang, as they may on a GPU, until a group's timeout. Like "cpu:gloo,cuda:nccl", it also takes CPU tensors.
 """
 
+import collections
 import contextlib
 import functools
 import threading
@@ -55,6 +56,19 @@ class Work(dist.Work):
         return future
 
 
+class Staged(dist.Work):
+    """A message between two ranks. It passes through the host, since a kernel that waited would stop all."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.finish = finish
+
+    def wait(self, timeout=None):
+        finish, self.finish = self.finish, lambda: None
+        finish()
+        return True
+
+
 def _or_on_host(name):
     """CPU tensors go to Gloo's method of that name, and past the device."""
 
@@ -79,6 +93,7 @@ class Backend(dist.ProcessGroup):
         self.gloo = dist.ProcessGroupGloo(place.store, place.group_rank, place.group_size, place.timeout)
         self.options, self.stream = options or Options(), torch.Stream(device.NAME)
         self.name, self.unfinished, self.aborted = None, [], threading.Event()
+        self.messages = collections.deque(maxlen=1000)
 
     @functools.cached_property
     def host(self):
@@ -97,6 +112,16 @@ class Backend(dist.ProcessGroup):
 
     def scatter(self, *args):
         return self.host.scatter(*args)
+
+    def send(self, tensors, peer, tag):
+        self.messages.append(self.host.send([tensors[0].detach().cpu().contiguous()], peer, tag))
+        self.messages.append(work := Staged(lambda: None))
+        return work
+
+    def recv(self, tensors, peer, tag):
+        message = self.host.recv([room := torch.empty_like(tensors[0], device="cpu").contiguous()], peer, tag)
+        self.messages.append(work := Staged(lambda: (message.wait(), tensors[0].data.copy_(room))))
+        return work
 
     def _launch(self, collective, reads, writes, run):
         launched.append(Launch(self.name, collective, max(tensor.numel() for tensor in (*reads, *writes))))

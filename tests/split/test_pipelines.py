@@ -11,10 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from tests.places import own_device
-from tests.ranks import on_devices, rank
+from tests.ranks import DEVICES, on_ranks, rank
 from tests.runtime.oracle import FAST, OPTIMIZERS, build, everyones, possible_here
 from tests.split.layouts import Block, mesh, whole
 
+two_by_two = on_ranks(4, at=DEVICES, own_cards=True)
 CLIP = {"clip": {"max_norm": 0.05}}
 ZERO3 = {"sharded": {"stage": 3}}
 # For each of the two ranks of a replica, the numbers of its stages.
@@ -46,6 +47,10 @@ def batch(step, replica):
     return x.to(own_device()), x.flip(1).to(own_device())
 
 
+def mse(output, target):
+    return (output - target).square().mean()
+
+
 def two_groups(rule, params):
     params = list(params)
     groups = [
@@ -69,7 +74,7 @@ class Run:
             pipelining.PipelineStage(one, number, count, own_device(), group=group) for one, number in pairs
         ]
         self.first, self.last = 0 in numbers, count - 1 in numbers
-        self.schedule = getattr(pipelining, kind)(stages if count > 2 else stages[0], 4, loss_fn=nn.MSELoss())
+        self.schedule = getattr(pipelining, kind)(stages if count > 2 else stages[0], 4, loss_fn=mse)
         self.reference = build(Model)
         self.plain = two_groups(rule, self.reference.parameters())
         optimizer = two_groups(rule, (param for one in self.modules for param in one.parameters()))
@@ -85,7 +90,7 @@ class Run:
             for part in range(100 * step, 100 * step + passes):
                 self.run(part)
                 pairs = (batch(part, replica) for replica in range(2))
-                (sum(nn.functional.mse_loss(self.reference(x), target) for x, target in pairs) / 2).backward()
+                (sum(mse(self.reference(x), target) for x, target in pairs) / 2).backward()
             limit = self.strategy.get("clip", {}).get("max_norm")
             norm = limit and nn.utils.clip_grad_norm_(self.reference.parameters(), limit)
             for optimizer in (self.optimizer, self.plain):
@@ -105,14 +110,14 @@ class Run:
         return self
 
 
-@on_devices(4)
+@two_by_two
 @pytest.mark.parametrize("inside", [{}, FAST, ZERO3], ids=["plain", "fast", "zero3"])
 @pytest.mark.parametrize("kind", SCHEDULES)
 def test_it_clips_by_the_norm_of_all_stages(kind, inside):
     Run(kind, inside | CLIP).train()
 
 
-@on_devices(4)
+@two_by_two
 @pytest.mark.parametrize("inside", [{}, FAST, ZERO3], ids=["plain", "fast", "zero3"])
 def test_steps_of_the_schedule_add_up_and_each_has_one_reduction(inside):
     run, reductions = Run(strategy=inside), []
@@ -125,7 +130,7 @@ def test_steps_of_the_schedule_add_up_and_each_has_one_reduction(inside):
     assert len(reductions) == 5
 
 
-@on_devices(4)
+@two_by_two
 @pytest.mark.parametrize("inside", [FAST, ZERO3], ids=["fast", "zero3"])
 @pytest.mark.parametrize("kind", ["Schedule1F1B", "ScheduleZBVZeroBubble"])
 def test_all_stages_have_one_loss_scale_and_skip_together(kind, inside):
@@ -144,7 +149,7 @@ def test_all_stages_have_one_loss_scale_and_skip_together(kind, inside):
     assert run.check().train(1, 1).optimizer.last_step.loss_scale == 512
 
 
-@on_devices(4)
+@two_by_two
 def test_a_request_to_stop_and_a_call_to_clip_reach_all_stages():
     run = Run(strategy=FAST)
     if rank() == 3:
@@ -157,7 +162,7 @@ def test_a_request_to_stop_and_a_call_to_clip_reach_all_stages():
         assert run.optimizer.last_step.stop_requested == (step == 0)
 
 
-@on_devices(4)
+@two_by_two
 def test_a_checkpoint_resumes_under_another_split_or_none(tmp_path):
     root, first = everyones(tmp_path)[0], Run("ScheduleGPipe", FAST, "adamw").train(2)
     path = distopt.save(root, first.model, first.optimizer, extra=7, rank_extra=rank())
@@ -193,7 +198,7 @@ def tied(module):
     return module
 
 
-@on_devices(4)
+@two_by_two
 def test_what_cannot_be_served_is_refused_on_all_stages():
     for arguments, message in [
         ({"change": renumbered}, "Two stages have 0.norm.weight.*keep the names"),
@@ -209,7 +214,7 @@ def test_what_cannot_be_served_is_refused_on_all_stages():
             Run(**arguments)
 
 
-@on_devices(4)
+@two_by_two
 def test_a_selector_need_only_match_on_some_stage():
     run = Run(strategy={"lars": {"exclude": ["layers.0.*", "layers.[123].*"]}}, rule="sgd")
     run.run(0)
