@@ -21,6 +21,7 @@ PROBED |= {"_opname", "_register_atexit", "_shutdown", "_timeout", "_fsdp_param_
 # Only an instance has these, and wrap() fails on them while it still only looks, or does not use them.
 OF_INSTANCES = {"_buffers", "_modules", "_c", "_type", "_scale", "_schema", "_op_dk", "_StorageInfo"}
 OF_INSTANCES |= {"_parameters", "_opt_called", "_wrapped_by_lr_sched", "_mark_step_if_lazy"}
+OF_INSTANCES |= {"_spec", "_stages"}
 
 
 def test_each_private_name_in_use_is_checked():

@@ -86,7 +86,7 @@ READS = {
     "grads": {"accumulations", "consumed_by"},
     "setup": {"ownership", "split", "schedule", "columns", "in_parts"},
     "step": set(),
-    "backward": set(),
+    "backward": {"gradients"},
     "state": set(),
 }
 

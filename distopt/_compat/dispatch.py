@@ -94,7 +94,30 @@ def trapped(like: Tensor) -> Tensor:
         return tensor.set_(like.untyped_storage(), like.storage_offset(), like.shape, like.stride())  # type: ignore[arg-type]
 
 
-class Draws(TorchDispatchMode):
+class _OfThisThread(TorchDispatchMode):
+    """The base class also sets flags for the whole process, which torch.compile reads on other threads."""
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class Watching(_OfThisThread):
+    """Inside, `note` sees each operator with its arguments first, and may raise."""
+
+    def __init__(self, note: Callable[[Any, Any, Any], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note(operator, args, kwargs or {})
+        return operator(*args, **kwargs or {})
+
+
+class Draws(_OfThisThread):
     """Inside, this thread's random operators take `generator(device, given)` for the one they were given.
 
     `check` sees each operator with its tensors first, and may raise.
@@ -107,14 +130,6 @@ class Draws(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self._generator, self._check = generator, check
-
-    # The base class would also set flags for the whole process, which torch.compile reads on other threads.
-    def __enter__(self) -> "Draws":
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

@@ -10,20 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from distopt._compat.names import require_members, require_names
+from distopt._compat.tensors import local_tensor as local_tensor
 from distopt._compat.tensors import tree_leaves, tree_map
-
-LOCAL = "_local_tensor"
-"""Whatever reads a DTensor's values goes through this attribute."""
 
 
 def is_dtensor(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
-
-
-def local_tensor(tensor: Tensor) -> Tensor:
-    """The very object that a DTensor holds. Any other tensor is its own."""
-    return getattr(tensor, LOCAL, tensor)
 
 
 def has_hooks(param: Tensor) -> bool:

@@ -14,7 +14,13 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_with_path as tree_map_with_path
 
-from distopt._compat.dtensor import local_tensor
+LOCAL = "_local_tensor"
+"""Whatever reads a DTensor's values goes through this attribute."""
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """The very object that a DTensor holds. Any other tensor is its own."""
+    return getattr(tensor, LOCAL, tensor)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

@@ -197,7 +197,7 @@ class Contents:
                 self.parts.add_value(self._key(PACKED + name, own, state.spread), encode)
 
     def _writes_packed(self, state: ParamState, own: bool) -> bool:
-        if state.spec.joint or (state.sharded and not own):
+        if state.spec.joint or state.spec.piecewise or (state.sharded and not own):
             return state.writes()
         return own or self._turn(state.param.nbytes, state.spread)
 

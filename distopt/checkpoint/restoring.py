@@ -92,15 +92,18 @@ class StateRestorer:
     def tensor_chunks(self) -> Iterator[Chunk]:
         for state in self._states:
             for field, source in self._wanted(state):
-                yield from source.chunks() if field == "step" else _own_chunks(source, state.of(field))
+                yield from (
+                    source.chunks() if _is_whole(state, field) else _own_chunks(source, state.of(field))
+                )
 
     def _wanted(self, state: ParamState) -> Iterator[tuple[str, Source]]:
         for field, source in self._sources[state.param].items():
-            if field not in STAGE_STATE or state.keeps(field):
+            if state.keeps(field) if field in STAGE_STATE else state.known or state.present:
                 yield field, source
 
     def read_values(self) -> None:
-        self._packed = {param: source.read() for param, source in self._unknown.items()}
+        states = (state for state in self._states if state.param in self._unknown)
+        self._packed = {one.param: one.own_entry(self._unknown[one.param].read()) for one in states}
 
     def overwrite(self) -> None:
         names, base = self._names, self._view.base
@@ -123,8 +126,15 @@ class StateRestorer:
         if MASTER in sources and not state.known:
             entry = state.narrowed(entry, sources[MASTER].stored.dtype)
         for field, source in self._wanted(state):
-            entry[field] = source.read() if field == "step" else _own_range(source, state.of(field), field)
+            entry[field] = (
+                source.read() if _is_whole(state, field) else _own_range(source, state.of(field), field)
+            )
         return entry
+
+
+def _is_whole(state: ParamState, field: str) -> bool:
+    """An unknown optimizer's tensor may have been saved in parts, by a run that had it so."""
+    return field == "step" or not (state.known or field in STAGE_STATE or field in state.by_element)
 
 
 def _in_same_order(source: Source, state: ParamState) -> bool:

@@ -86,6 +86,9 @@ class DistoptAccelerator(accelerate.Accelerator):
         DistoptError: If the installed accelerate is not supported.
     """
 
+    _models: list[nn.Module]
+    _optimizers: list[_Prepared]
+
     def __init__(self, *args: Any, strategy: Source = None, **kwargs: Any) -> None:
         strategy = Strategy(strategy)
         _huggingface.require_no_other_engine(kwargs)

@@ -28,6 +28,7 @@ from distopt.runtime import (
     Source,
     agree_on_strategy,
     cluster,
+    layout,
     named_parameters,
     require_same_work,
     together,
@@ -82,7 +83,10 @@ def build_oss(model: nn.Module, strategy: Source, *, process_group: dist.Process
 
 def _prepare(module: nn.Module, job: Job, index: int) -> tuple[Chain, Inventory]:
     _require_served(job)
-    _shared.require_whole(module)
+    if layout.is_split(module):
+        raise StrategyError(
+            f"FSDP or tensor parallelism has split the model, and OSS needs it whole. {_shared.OWN_LOOP}."
+        )
     if job.settings[index].optimizer.name == "rowwise_adagrad":
         raise job.refusal("optimizer", "OSS takes only torch's rules. Use distopt.wrap() for this one.")
     chain, settings = Chain(job.resolution), job.settings[index]
@@ -118,6 +122,8 @@ def _require_served(job: Job) -> None:
             remedy = f"Remove it and {_INSTEAD[key]}" if key in _INSTEAD else "Remove it"
             ranks = [other for other, theirs in enumerate(job.settings) if theirs is settings]
             raise job.refusal(key, f"fairscale's OSS cannot do this. {remedy}, or use distopt.wrap().", ranks)
+        if settings.sharded is not None and settings.sharded.stage == 3:
+            raise job.refusal("sharded.stage", "OSS does not shard weights. Use distopt.wrap().", [index])
         if settings.optimizer is None:
             raise job.refusal(
                 "optimizer", "build_oss() builds the optimizer from this block. Add it.", [index]

@@ -72,6 +72,8 @@ class ParamSpec:
     """If its rule needs whole matrices: the operations of an update, which are the same on all ranks."""
     joint: bool = False
     """Its update needs the other ranks' parts too."""
+    piecewise: bool = False
+    """An unknown optimizer updates this rank's part of it by itself."""
     row_dims: int = 1
     """How many of its first dimensions count rows."""
     row_states: int = 0

@@ -180,7 +180,7 @@ class Engine:
             return False
         facts = (bool(verdict.weight), self.notices.asked(verdict)) if verdict else (False, False)
         with self.context.all_or_nothing(), self.context.waiting():
-            return self.context.pipe.meet(op, *facts)
+            return self.context.pipe.meet(op, CALLS, *facts)
 
     def _require_idle(self, action: str, error: type[DistoptError]) -> None:
         if self.context.busy:
@@ -333,6 +333,7 @@ class Engine:
 
     def call_own_method(self, original: Optimizer, name: str, /, *args: Any, **kwargs: Any) -> Any:
         self.context.require_working()
+        self.inventory.layout.reshard()
         probe = self._planner.probes[self.inventory.optimizers.index(original)]
         parts = (self._backward, self._coordinator, self.inventory.groups)
         return MethodCall(*parts, original, probe, name, self._before_own_method)(*args, **kwargs)

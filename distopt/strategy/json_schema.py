@@ -73,6 +73,8 @@ def _value(field: Json, models: Json) -> Json:
         return {"anyOf": [{"type": "array", "items": item, "minItems": field.get("minItems", 0)}, item]}
     if field["type"] == "boolean":
         return _SWITCH
+    if field["type"] == "string":
+        return {"type": ["string"]}
     bounds = {key: bound for key, bound in field.items() if key.lower().endswith(("minimum", "maximum"))}
     return {"type": [field["type"], "string"], **bounds, **_NUMBER}
 
@@ -143,9 +145,11 @@ def _complete(name: str, model: Json) -> Json:
 def _options_by_rule() -> Iterable[Json]:
     everything = {option for options in schema.OPTIMIZER_OPTIONS.values() for option in options}
     for rule, options in schema.OPTIMIZER_OPTIONS.items():
+        absent: Json = dict.fromkeys(sorted(everything - set(options)), False)
+        absent |= {"exclude": {"const": []}, "rest": False} if rule != "muon" else {}
         yield {
             "if": {"properties": {"name": {"const": rule}}, "required": ["name"]},
-            "then": {"properties": dict.fromkeys(sorted(everything - set(options)), False)},
+            "then": {"properties": absent},
         }
 
 

@@ -173,8 +173,8 @@ CASES = {
     ),
     "stage 3 and offload": (
         zero(stage=3, offload_optimizer={"device": "cpu"}, offload_param={"device": "none"}),
-        {"sharded": {"stage": 2}, "offload": True},
-        ["zero_optimization.stage"],
+        {"sharded": {"stage": 3}, "offload": True},
+        [],
     ),
     "offload to a disk": (
         zero(stage=2, offload_optimizer={"device": "nvme"}, offload_param={"device": "cpu"}),
@@ -183,8 +183,8 @@ CASES = {
     ),
     "MiCS": (
         zero(stage=3, mics_shard_size=4),
-        {"sharded": {"stage": 2, "group_size": 4}},
-        ["zero_optimization.stage"],
+        {"sharded": {"stage": 3, "group_size": 4}},
+        [],
     ),
     "misspelt keys": (zero(stage=1, stge=2) | {"fp61": 1}, SHARDED, ["zero_optimization.stge", "fp61"]),
     "lars": ({"lars": True}, {"lars": PADDLE_LARS}, []),
@@ -204,8 +204,8 @@ CASES = {
     "sharding": ({"sharding": True}, {"sharded": {"stage": 1, "group_size": 8}}, []),
     "sharding with options": (
         fleet(sharding={"stage": 3, "sharding_degree": 2, "gradient_merge_acc_step": 3, "mp_degree": 2}),
-        {"sharded": {"stage": 2, "group_size": 2}, "accumulate": {"steps": 3}},
-        ["sharding_configs.mp_degree", "sharding_configs.stage"],
+        {"sharded": {"stage": 3, "group_size": 2}, "accumulate": {"steps": 3}},
+        ["sharding_configs.mp_degree"],
     ),
     "a sharding degree of 1": (fleet(sharding={"sharding_degree": 1}), {}, []),
     "hybrid_configs": (
@@ -282,10 +282,8 @@ def test_what_the_user_has_to_know(convert, config, heading, key):
 @pytest.mark.parametrize(
     ("config", "advice"),
     [
-        (zero(stage=3), "use FSDP2: see docs/large-models.md"),
         (zero(stage=3, zero_quantized_gradients=True), "`compress: {gradients: int8}`"),
         (zero(stage=3, zero_quantized_weights=True), "`compress: {weights: int8}`"),
-        (zero(stage=3, zero_quantized_weights=True, cpu_offload=True), "does not combine with `offload`"),
         (optimizer("OneBitAdam"), "`compress: {gradients: int8}`"),
         ({"dgc": True}, "`compress: {gradients: int8}`"),
         ({"dgc": True, "fp16_allreduce": True}, "does not combine with `precision.reduce_dtype`"),

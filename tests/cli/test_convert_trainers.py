@@ -28,6 +28,9 @@ def neox(**keys):
     return {"num_layers": 2, "optimizer": {"type": "Adam"}, "weight_decay": 0} | keys
 
 
+STAGE_3 = {"sharded": {"stage": 3}}
+
+
 def launcher(kind, **keys):
     return {"distributed_type": kind} | keys
 
@@ -100,8 +103,8 @@ ACCELERATE = {
     "Accelerate's defaults": (launcher("DEEPSPEED", mixed_precision="no"), CLIP | STAGE_2, []),
     "stage 3 and auto": (
         launcher("DEEPSPEED", deepspeed_config={"zero_stage": 3, "gradient_clipping": "auto"}),
-        STAGE_2,
-        ["deepspeed_config.gradient_clipping", "deepspeed_config.zero_stage"],
+        STAGE_3,
+        ["deepspeed_config.gradient_clipping"],
     ),
     "the old fp16 switch": (
         launcher("DEEPSPEED", fp16=True),
@@ -126,8 +129,8 @@ ACCELERATE = {
     "one process": (launcher(False, mixed_precision="bf16"), {}, []),
     "FSDP2": (
         launcher("FSDP", fsdp_config={"fsdp_version": 2, "fsdp_reshard_after_forward": True}),
-        STAGE_2,
-        ["fsdp_config.fsdp_reshard_after_forward"],
+        STAGE_3,
+        [],
     ),
     "FSDP with offload": (
         launcher("FSDP", fsdp_config={"fsdp_sharding_strategy": 2, "fsdp_offload_params": True}),
@@ -161,8 +164,8 @@ PADDLENLP = {
     ),
     "stage 3 in groups, with offload": (
         paddlenlp(sharding="stage3 offload", sharding_parallel_degree=4, tensor_parallel_degree=2),
-        {"sharded": {"stage": 2, "group_size": 4}, "offload": True},
-        ["sharding", "tensor_parallel_degree"],
+        {"sharded": {"stage": 3, "group_size": 4}, "offload": True},
+        ["tensor_parallel_degree"],
     ),
     "a degree of 1": (paddlenlp(sharding="stage2", sharding_parallel_degree=1), {}, []),
     "a switch means stage 1": (
@@ -178,8 +181,8 @@ HUGGING_FACE = {
         | {"precision": {"loss_scale": "dynamic"}},
         [],
     ),
-    "full sharding": (huggingface(fsdp="full_shard auto_wrap", bf16=True), STAGE_2, ["fsdp"]),
-    "FSDP as a switch": (huggingface(fsdp=True, fsdp_config="a.json"), STAGE_2, ["fsdp", "fsdp_config"]),
+    "full sharding": (huggingface(fsdp="full_shard auto_wrap", bf16=True), STAGE_3, []),
+    "FSDP as a switch": (huggingface(fsdp=True, fsdp_config="a.json"), STAGE_3, ["fsdp_config"]),
     "offload": (huggingface(fsdp=["shard_grad_op", "offload"]), STAGE_2 | {"offload": True}, ["fsdp"]),
     "no FSDP": (huggingface(fsdp="", gradient_checkpointing=True), {}, []),
 }
@@ -257,7 +260,6 @@ def test_a_split_model_keeps_its_batch_size_or_is_told(
             " 6 times as many samples",
         ),
         ({"hybrid_configs": {"mp_degree": 2, "pp_degree": 4, "ep_degree": 2}}, " 8 times as many samples"),
-        (huggingface(fsdp="full_shard"), "use FSDP2: see docs/large-models.md"),
         (huggingface(fsdp="hybrid_shard"), "sharded.group_size"),
         (launcher("FSDP", fsdp_config={"fsdp_sharding_strategy": "HYBRID_SHARD"}), "sharded.group_size"),
     ],

@@ -9,6 +9,7 @@ import torch
 from click.testing import CliRunner
 
 import distopt
+from distopt._compat.dtensor import local_tensor
 from distopt.cli import main
 from tests.cli import models
 from tests.launch.commands import CONFIGS, ROOT
@@ -62,7 +63,7 @@ def real_plan(config, optimizer, size):
             "state_bytes": list(plan.state_bytes),
             "sent_bytes": list(plan.sent_bytes),
             "unsharded_state_bytes": plan.unsharded_state_bytes,
-            "weight_bytes": sum(param.nbytes for param in model.parameters()),
+            "weight_bytes": sum(local_tensor(param).nbytes for param in model.parameters()),
         }
         wrapped.close()
         return figures, str(plan)

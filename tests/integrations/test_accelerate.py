@@ -330,7 +330,7 @@ def test_contradictions_are_refused_with_the_remedy():
         ({"overlap": True}, {"gradient_accumulation_plugin": each_batch}, "sync_each_batch"),
         ({}, {"kwargs_handlers": [hook]}, "reduce_dtype"),
         ({}, {"deepspeed_plugin": object()}, "DeepSpeed is on"),
-        ({}, {"fsdp_plugin": object()}, "FSDP is on.*large-models.md"),
+        ({}, {"fsdp_plugin": object()}, "FSDP is on.*`zero3`"),
         ({"experts": {"match": "*", "ranks": 2}}, {}, "first rank's experts.*large-models.md"),
     ]:
         with pytest.raises(distopt.StrategyError, match=message):

@@ -132,7 +132,9 @@ def test_a_report_that_cannot_be_written_is_named_before_any_part_runs(tmp_path,
 
 
 def test_it_lists_every_file_that_has_gpu_tests():
-    marked = re.compile(r"mark[.]gpu\b|@(on_(accelerators|devices|sparse_devices)|each_(device|place))\b")
+    marked = re.compile(
+        r"mark[.]gpu\b|@(on_(accelerators|devices|sparse_devices)|each_(device|place))\b|at=[D]EVICES"
+    )
     files = {path for path in ROOT.glob("tests/**/test_*.py") if marked.search(path.read_text("utf-8"))}
     assert files == {
         ROOT / name for text in gpu_report.TEST_FILES.values() for name in gpu_report.files_of(text)

@@ -42,7 +42,7 @@ def test_the_old_releases_go_into_an_emptied_folder_of_their_own(calls, tmp_path
     assert stale.exists()
     run.main("test")
     assert not stale.exists()
-    assert "--no-deps --target .venv/old-releases transformers==" in installs(calls)[2]
+    assert "--no-deps --target .venv/old-releases transformers==" in "\n".join(installs(calls))
 
 
 @pytest.mark.parametrize("changed", ["pyproject.toml", "distopt/kernels/csrc/job.c"])

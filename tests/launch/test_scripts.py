@@ -18,6 +18,7 @@ from tests.launch.pooled import on_the_pool
         pytest.param(on_the_pool, "train_fairscale.py", marks=pytest.mark.slow),
         pytest.param(torchrun, "train_functional.py", marks=pytest.mark.slow),
         pytest.param(torchrun, "train_fsdp.py", marks=pytest.mark.slow),
+        pytest.param(torchrun, "train_pipeline.py", marks=pytest.mark.slow),
         pytest.param(torchrun, "train_experts.py", marks=pytest.mark.slow),
         (on_the_pool, "train_functional.py --torch --optimizer Adagrad"),
     ],

@@ -274,12 +274,14 @@ def test_the_live_state_reads_and_edits_as_fp32():
         value.mul_(0.5)
         assert torch.equal(value, before / 2)
     assert_identical(sharded.train(2, 3).result(), whole.train(2, 3).result())
-    for value in (mean, part):
-        value[3:] = 0
-        value.data *= 2
-        value.data[0].zero_()
-        assert value.count_nonzero(1).bool().tolist() == [False, True, True] + [False] * 34
-    assert_identical(sharded.train(3, 4).result(), whole.train(3, 4).result())
+    # A step follows each edit, since a fetched tensor is rounded once for all of its edits.
+    for step, edit in enumerate(["value[3:] = 0", "value.data *= 2", "value.data[0].zero_()"], 3):
+        expected = mean.clone()
+        for value in (mean, part, expected):
+            exec(edit, {"value": value})
+        assert torch.equal(part, expected)
+        assert torch.equal(mean == 0, expected == 0) and torch.allclose(mean, expected, atol=0.03)
+        assert_identical(sharded.train(step, step + 1).result(), whole.train(step, step + 1).result())
 
 
 @on_ranks(2)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import pytorch_optimizer
+import schedulefree
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -20,6 +21,7 @@ from tests.optim.muon_formula import EXTENSIONS, Formula
 from tests.places import own_device
 from tests.ranks import on_devices, rank, world
 from tests.runtime.oracle import OPTIMIZERS, STAGE_2, Both, everyones
+from tests.runtime.test_state_edits import saved
 from tests.split.layouts import LAYOUTS, Split, mesh
 from tests.split.test_experts import Experts
 from tests.split.test_saving import going_on
@@ -132,11 +134,70 @@ UNKNOWN = {
 @layouts
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_an_unknown_optimizer_equals_one_process(name, layout):
-    start(layout, UNKNOWN[name], {"clip": {"max_norm": 0.5}, "ema": True}).train()
+    pair = start(layout, UNKNOWN[name], {"clip": {"max_norm": 0.5}, "ema": True}).train()
+    on_parts = name != "adafactor" and layout not in ("data", "sequence")
+    assert ("on each rank's part" in str(pair.optimizer.plan)) == on_parts
+
+
+class BySize(torch.optim.Optimizer):
+    """All of its operators are element-wise."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    def step(self):
+        for param in (param for param in self.param_groups[0]["params"] if param.grad is not None):
+            param.data.sub_(param.grad, alpha=0.1 / len(param) if len(param) > 20 else 0.01)
+
+
+@on_devices(2)
+def test_one_that_goes_by_a_tensors_shape_gets_it_whole():
+    assert "on whole tensors" in str(start("fsdp", BySize).train().optimizer.plan)
+
+
+@on_devices(2)
+def test_on_parts_the_state_can_be_edited_and_own_methods_move_the_weights():
+    pair = start("fsdp", partial(schedulefree.AdamWScheduleFree, lr=0.01, eps=1e-4))
+    for step in (0, 2):
+        pair.optimizer.train(), pair.plain.train()
+        pair.train(2, step)
+        for model, optimizer in pair.sides():
+            optimizer.state[model.first.weight]["exp_avg_sq"][3:6] = 1
+            optimizer.state[model.first.bias]["exp_avg_sq"] = torch.ones(9).to(own_device(), torch.float64)
+            optimizer.eval()
+        pair.check()
+
+
+class Stacking(torch.optim.Optimizer):
+    """Like nanochat's, it keeps one momentum for each group of equal shapes, with its first tensor."""
+
+    def __init__(self, params):
+        params = [param for param in params if param.requires_grad]
+        shapes = dict.fromkeys(param.shape for param in params)
+        super().__init__([{"params": [p for p in params if p.shape == shape]} for shape in shapes], {})
+
+    @torch.no_grad()
+    def step(self):
+        for params in (group["params"] for group in self.param_groups):
+            grads = torch.stack([param.grad for param in params])
+            momentum = self.state[params[0]].setdefault("momentum", torch.zeros_like(grads)).lerp_(grads, 0.3)
+            torch._foreach_sub_(params, [one / (one.norm() + 1) for one in momentum], alpha=0.1)
 
 
 @on_devices(4)
-@pytest.mark.parametrize("make", [beside_adamw(exact), UNKNOWN["adafactor"]], ids=["muon", "adafactor"])
+@pytest.mark.parametrize("layout", ["data", "fsdp", "sequence"])
+def test_state_that_is_stacked_by_group_is_sharded_and_saved_as_the_optimizer_has_it(layout):
+    pair = start(layout, Stacking).train()
+    ours = {key: entry for key, entry in saved(pair.optimizer.state_dict())["state"].items() if entry}
+    torch.testing.assert_close(ours, saved(pair.plain.state_dict())["state"])
+
+
+@on_devices(4)
+@pytest.mark.parametrize(
+    "make",
+    [beside_adamw(exact), UNKNOWN["adafactor"], UNKNOWN["subclass"], Stacking],
+    ids=["muon", "adafactor", "subclass", "stacking"],
+)
 @pytest.mark.parametrize(
     "saving", ["sequence", pytest.param("hybrid", marks=pytest.mark.slow), "fsdp over tensor"]
 )

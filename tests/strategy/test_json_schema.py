@@ -112,6 +112,7 @@ REQUIRED = {"name": "adam", "steps": 2, "max_norm": 1, "match": "*", "ranks": 1}
 def test_the_schema_and_the_reader_agree_on_any_value_under_any_key(key):
     fields = schema.BLOCKS[key].model_fields if key in schema.BLOCKS else {}
     base = {name: REQUIRED[name] for name, field in fields.items() if field.is_required()}
+    base |= {"stage": 3} if key == "sharded" else {}
     blocks = [{**base, option: value} for option in fields and ("enabled", *fields) for value in VALUES]
     # JSON Schema cannot set bounds for a number in quotes.
     blocks = [block for block in blocks if block not in ({"decay": "2"}, {"window": "2"})]

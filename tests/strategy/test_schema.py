@@ -97,7 +97,7 @@ SGD = {"name": "sgd"}
         ({"bucket_mb": 0}, "`auto` or a number above 0"),
         ({"accumulate": {"steps": 2.5}}, "whole number"),
         ({"sharded": 1}, "not a block"),
-        ({"sharded": {"stage": 3}}, "Use one of: 1, 2"),
+        ({"sharded": {"stage": 4}}, "Use one of: 1, 2, 3"),
         ({"sharded": {"stage": True}}, "not a number"),
         ({"sharded": {"share": -1}}, "at least 0"),
         ({"sharded": {"enabled": 1}}, "sharded.enabled: 1 is neither true nor false"),
@@ -122,7 +122,7 @@ def test_refusals(content, message):
 
 def test_all_problems_are_reported_at_once(write):
     with pytest.raises(StrategyError) as caught:
-        Strategy(write("clip:\n  max_nrom: 1\nsharded:\n  stage: 3\n"))
+        Strategy(write("clip:\n  max_nrom: 1\nsharded:\n  stage: 4\n"))
     places = [line.split(": ")[:2] for line in str(caught.value).splitlines()]
     assert places == [["s.yaml:2", "clip.max_nrom"], ["s.yaml:4", "sharded.stage"]]
 

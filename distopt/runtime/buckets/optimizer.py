@@ -41,6 +41,15 @@ class BucketOptimizer(ABC):
         self.may_spoil = self.plan.consumed and context.schedule.fixed_in_backward
         """If not, the loop can still read the gradient after the update."""
 
+    @property
+    def by_element(self) -> Collection[str]:
+        """The keys of an entry whose tensors are this rank's part of a whole, but lie outside the store."""
+        return ()
+
+    def own_entry(self, slot: int, entry: Mapping[str, Any]) -> Entry:
+        """What this rank needs of a whole entry."""
+        return dict(entry)
+
     def join(self, team: Team) -> None:
         """Before the first update, if the tensors have to be brought together."""
         self.team, self.pauses = team, 2

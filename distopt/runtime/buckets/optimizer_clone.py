@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from distopt._compat.autograd import version
 from distopt._compat.distributed import step_without_hooks
 from distopt.plan import ParamSpec
-from distopt.runtime.buckets import lookups
+from distopt.runtime.buckets import lookups, stacks
 from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.optimizer_attributes import Attributes, attributes, translate
 from distopt.runtime.buckets.store import Entry
@@ -56,6 +56,10 @@ class Habits(NamedTuple):
     """It fails on a group without parameters, as one does that stacks each group's tensors."""
     looks_up: bool = False
     """It looks its parameters up on the model's modules."""
+    stacked: frozenset[str] = frozenset()
+    """The keys under which it keeps the state of a whole group with that group's first parameter."""
+    by_element: frozenset[str] | None = None
+    """If it can run on a rank's part of the tensors that are cut: the keys of its state of their shape."""
 
 
 def step_takes(cls: type[Optimizer], keyword: str) -> bool:
@@ -208,7 +212,7 @@ class OptimizerClone:
                 values["param_names"] = [name for _, name in self._stand_ins[group]]
         self.runs += 1
         lookups.translate_overrides(self.original, self._optimizer, self.stand_in_of)
-        with self.stream(), self._in_modules():
+        with self.stream(), self._in_modules(), self._in_stacks():
             result = action(self._optimizer)
         for group, values in zip(shown, self._optimizer.param_groups, strict=True):
             self.written[group] = {
@@ -221,6 +225,18 @@ class OptimizerClone:
         for member in self.members:
             member.take_state(self._optimizer.state)
         return result
+
+    @contextlib.contextmanager
+    def _in_stacks(self) -> Iterator[None]:
+        keys, state = self.habits.stacked, self._optimizer.state
+        groups = [group["params"] for group in self._optimizer.param_groups if keys]
+        for params in groups:
+            stacks.put_together(params, [state[param] for param in params], keys)
+        try:
+            yield
+        finally:
+            for params in groups:
+                stacks.take_apart(params, [state[param] for param in params], keys)
 
     def _in_modules(self) -> AbstractContextManager[None]:
         """On a single rank that takes whole steps, there is no probe to tell whether it looks there."""

@@ -19,6 +19,7 @@ from distopt.runtime.buckets.store import Entry, Store
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs
+from distopt.runtime.core.tensors import with_own_storage
 from distopt.runtime.shard import SHARD
 from distopt.transport import Steps
 
@@ -68,7 +69,11 @@ class GenericBucketOptimizer(Member):
         return [*self.stand_ins.values(), *self._homes.values()]
 
     def entry(self, slot: int) -> Entry:
-        return self.states.get(slot, {}) | self.store.entry(slot)
+        state = self.states.get(slot, {})
+        slices = {
+            key: with_own_storage(state[key].contiguous()) for key in self.clone.habits.stacked & state.keys()
+        }
+        return state | slices | self.store.entry(slot)
 
     def load(self, entries: Sequence[Mapping[str, Any]], hyper: Hyperparams) -> None:
         self.store.load_for_stages(entries)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import compress, count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,15 +14,13 @@ from distopt.plan import Cause, Spread
 from distopt.runtime.core.fetch import Kind, Parts
 from distopt.runtime.core.holders import Holders
 from distopt.runtime.core.noise import Noise
+from distopt.runtime.core.pipe import Pipe
 from distopt.runtime.core.shelf import Shelf
 from distopt.runtime.core.tensors import Scratch
 from distopt.runtime.core.worker import CommWorker, has_thread
 from distopt.transport import Control, Group, Transport, connect
 from distopt.transport.block_sparse import BlockSparse
 from distopt.transport.grouped import Grouped
-
-if TYPE_CHECKING:
-    from distopt.runtime.core.pipe import Pipe
 
 
 class Disagreement(StrategyError):
@@ -60,7 +58,7 @@ class RankContext:
         data: Group,
         choice: str,
         device: torch.device,
-        pipe: "Pipe | None" = None,
+        pipe: Pipe | None = None,
     ) -> None:
         self.chain, policy, self.pipe = chain, chain.policy, pipe
         self.job_control = pipe.control if pipe else control

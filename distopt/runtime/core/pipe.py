@@ -1,15 +1,14 @@
 """The other stages of a pipeline. Each has an optimizer of its own, and they share only a few numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from distopt._compat.pipelining import Schedule
 from distopt.errors import StrategyError
-from distopt.runtime.core.header import CALLS, Op
 from distopt.transport import Control, Transport
 
 Item = TypeVar("Item")
@@ -50,15 +49,15 @@ class Pipe:
         self.across.sum(row, what)
         return row.sum()
 
-    def meet(self, op: Op, has_gradient: bool, stops: bool) -> bool:
+    def meet(self, op: int, names: Mapping[Any, str], has_gradient: bool, stops: bool) -> bool:
         """Returns whether any rank has asked to stop."""
-        rows = self.control.post(bytes([op, has_gradient, stops]), f"the other stages in {CALLS[op]}")()
+        rows = self.control.post(bytes([op, has_gradient, stops]), f"the other stages in {names[op]}")()
         if len(ops := sorted({row[0] for row in rows})) > 1:
-            calls = " and ".join(CALLS[Op(one)] for one in ops)
+            calls = " and ".join(names[one] for one in ops)
             raise StrategyError(f"The stages are in {calls}. Make these calls on all of them, in one order.")
         if len({row[1] for row in rows}) > 1:
             raise StrategyError(
-                f"Only some stages have a gradient in {CALLS[op]}. Run the schedule, and clear the "
+                f"Only some stages have a gradient in {names[op]}. Run the schedule, and clear the "
                 "gradients, on all of them."
             )
         return any(row[2] for row in rows)

@@ -16,6 +16,7 @@ from distopt.runtime.buckets.optimizer_generic import GenericBucketOptimizer
 from distopt.runtime.buckets.optimizer_joint import JointOptimizer
 from distopt.runtime.buckets.optimizer_kernel import KernelBucketOptimizer
 from distopt.runtime.buckets.optimizer_matrix import MatrixOptimizer, MatrixStore
+from distopt.runtime.buckets.optimizer_piecewise import PiecewiseOptimizer
 from distopt.runtime.buckets.program import Program
 from distopt.runtime.buckets.row_wise import RowStore, RowWiseOptimizer
 from distopt.runtime.buckets.sparse import RowOptimizer
@@ -56,9 +57,8 @@ def build_program(
         if specs[0].states is None:
             habits, in_parts = planner.habits[layout.optimizer], planner.in_parts(inventory, layout.optimizer)
             clone = _clone(original, habits, clones, in_parts, inventory.module)
-            optimizer = (JointOptimizer if specs[0].joint else GenericBucketOptimizer)(
-                store, specs, context, clone
-            )
+            kind = PiecewiseOptimizer if specs[0].piecewise else GenericBucketOptimizer
+            optimizer = (JointOptimizer if specs[0].joint else kind)(store, specs, context, clone)
         elif specs[0].cost:
             optimizer = MatrixOptimizer(store, specs, context, planner.kernel(original, specs[0]), [])
         else:

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -173,6 +173,15 @@ class Inventory:
 
     def shared_buffers(self) -> dict[str, Tensor]:
         return Buffers(self.module, self.sharing.syncs_buffer).named()
+
+    def run_on_parts(self, optimizers: Container[int]) -> None:
+        """These treat each element by itself, and so need no other rank's."""
+        self.specs = [
+            replace(spec, joint=False, piecewise=True)
+            if spec.joint and spec.optimizer in optimizers
+            else spec
+            for spec in self.specs
+        ]
 
     def members(self, optimizer: int) -> list[tuple[Tensor, ParamSpec]]:
         return [pair for pair in zip(self.params, self.specs, strict=True) if pair[1].optimizer == optimizer]

@@ -213,9 +213,9 @@ def _same_batch(
         others[name] = _ranks(mesh.mesh[tuple(mesh.get_coordinate()[:dims])])
     # FSDP's widest average tells how many batches there are. A mesh that does not fit that is one of experts.
     batches = max(averaged.values(), default=0)
-    of_experts = {name for name, own in others.items() if len(own) * batches > len(ranks)}
+    apart = {name for name, own in others.items() if len(own) * batches > len(ranks)}
     for name, own in others.items():
-        if len(own) > 1 and name not in of_experts:
+        if len(own) > 1 and name not in apart:
             if batch and own != batch:
                 raise StrategyError(f"{name} is on another mesh than earlier DTensors. Use one for all.")
             batch = own
@@ -226,7 +226,7 @@ def _same_batch(
             "by an all-to-all, use plain tensors and the strategy's `experts`."
         )
     for name, size in averaged.items():
-        if size * (len(others[name]) if name in of_experts else len(batch) or 1) != len(ranks):
+        if size * (len(others[name]) if name in apart else len(batch) or 1) != len(ranks):
             raise StrategyError(
                 f"FSDP averages {name} over {size} ranks, but {len(ranks) // (len(batch) or 1)} batches are "
                 "trained together. Give fully_shard() a mesh of all those ranks, or pass wrap() the "

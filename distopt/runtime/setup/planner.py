@@ -72,16 +72,22 @@ class Planner:
                 probes[index] = Probe(optimizer, inventory.members(index), policy.columns)
         matters = policy.ownership.size > 1 or policy.in_parts
         habits = {index: probe.habits if matters else Habits() for index, probe in probes.items()}
+        if not policy.ownership.sharded:  # Else only some ranks would have a part's state.
+            habits = {
+                index: own._replace(by_element=probes[index].by_element()) for index, own in habits.items()
+            }
         return replace(self, probes=probes, habits=habits)
 
     def in_parts(self, inventory: Inventory, optimizer: int) -> bool:
         """Whether its step sees less than all of its parameters."""
-        return self.chain.policy.in_parts or any(spec.joint for _, spec in inventory.members(optimizer))
+        cut = any(spec.joint or spec.piecewise for _, spec in inventory.members(optimizer))
+        return self.chain.policy.in_parts or cut
 
-    def with_all_findings(self, control: Control) -> "Planner":
+    def with_all_findings(self, control: Control, inventory: Inventory) -> "Planner":
         """Collective. All ranks go by what any of their probes has found."""
         everyone = control.exchange(self.habits, "all ranks to try their optimizers") if self.habits else []
         habits = {index: unknown_optimizers.merge([own[index] for own in everyone]) for index in self.habits}
+        inventory.run_on_parts({index for index, own in habits.items() if own.by_element is not None})
         return replace(self, habits=habits)
 
     def after_trials(self, control: Control, inventory: Inventory) -> "Planner":

@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 
 from distopt.plan import ParamSpec
 from distopt.plan.storage import Columns
+from distopt.runtime.buckets import stacks
 from distopt.runtime.buckets.optimizer_clone import Habits, is_torchs
 from distopt.runtime.core.hyperparams import copy_group
+from distopt.runtime.setup.by_element import keys_by_element
 from distopt.runtime.setup.trial_optimizer import STEPS, Communicates, Dummy, TrialOptimizer
 
 _MOST_TENSORS, _LONGEST_SIDE = 8, 16
@@ -55,7 +57,10 @@ def same(first: Any, second: Any) -> bool:
 def _outcomes(trial: TrialOptimizer, position: int) -> dict[tuple[str, Any], Any]:
     """All that its steps have done for one tensor."""
     dummy, param = trial.dummies[position], trial.params[position]
-    group, state = trial.groups[dummy.group], trial.optimizer.state[param]
+    group = trial.groups[dummy.group]
+    entries = {one: dict(trial.optimizer.state[one]) for one in group["params"]}
+    stacks.take_apart(list(entries), own := list(entries.values()), stacks.stacked_keys(list(entries), own))
+    state = entries[param]
     outcomes = {("tensor", key): value for key, value in state.items()} | {("tensor", None): param.data}
     outcomes |= {("group", key): value for key, value in copy_group(group).items()}
     return outcomes
@@ -178,6 +183,7 @@ class Probe:
             draws_unseen=together.draws_unseen,
             no_empty_groups=not self._empty_groups,
             looks_up=together.looks_up,
+            stacked=frozenset(key for pair in together.of_groups() for key in stacks.stacked_keys(*pair)),
         )
         self._working = dummies
         if together.draws_unseen:
@@ -204,6 +210,24 @@ class Probe:
                     trial.shock(factor)
                 found |= _differences(together, again, alone)
         return found
+
+    def by_element(self) -> frozenset[str] | None:
+        """If it treats each element of the tensors that are cut by itself: the keys of its state for them."""
+        cut = {
+            (self._groups[id(p)], p.shape, spec.shape, p.dtype): (p, spec)
+            for p, spec in self._members
+            if spec.joint
+        }
+        if not cut or self.habits.unchecked or any(param.is_complex() for param, _ in cut.values()):
+            return None
+        wholes = (
+            one._replace(device=torch.device("meta"), state={})
+            for one in self._dummies([*cut.values()], True)
+        )
+        real = zip(wholes, (spec.shape for _, spec in cut.values()), strict=True)
+        with _quietly():
+            small = self._dummies([next(iter(cut.values()))], real=False)[0]
+            return keys_by_element(self._optimizer, small, real, self._empty_groups)
 
     @cached_property
     def uses_closure(self) -> bool:

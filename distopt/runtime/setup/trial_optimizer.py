@@ -44,6 +44,8 @@ class Dummy(NamedTuple):
     state: Mapping[str, Any]
 
     def values(self, *key: int) -> Tensor:
+        if self.device.type == "meta":
+            return torch.empty(self.shape, device=self.device)
         generator = torch.Generator().manual_seed(hash((self.number, *key)) % 2**32)
         return torch.randn(self.shape, generator=generator, dtype=torch.float32, device="cpu")
 
@@ -105,6 +107,11 @@ class TrialOptimizer:
             self.run(partial(step_without_hooks, **options), step)
         return self
 
+    def of_groups(self) -> list[tuple[list[Tensor], list[dict[str, Any]]]]:
+        """Each one's parameters, and their entries."""
+        members = (group["params"] for group in self.optimizer.param_groups)
+        return [(params, [self.optimizer.state[param] for param in params]) for params in members]
+
     def shock(self, factor: float) -> None:
         """One more step, in which the first parameter's gradient is that much larger."""
         for dummy, param in zip(self.dummies, self.params, strict=True):
@@ -146,7 +153,7 @@ class TrialOptimizer:
         def notice(found: Any) -> None:
             self.looks_up |= id(found) in own
 
-        sources = noise.sources(self.dummies[0].device)
+        sources = noise.sources(torch.device("cpu") if self.params[0].is_meta else self.dummies[0].device)
         before = [source.get() for source in sources]
         try:
             with Draws(generator, check), lookups.noticing(notice):

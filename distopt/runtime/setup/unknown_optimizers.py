@@ -16,8 +16,8 @@ _WHOLE = "Use a strategy without `sharded` and `overlap`, in which its step() se
 
 def merge(everyone: Sequence[Habits]) -> Habits:
     """What any rank has found."""
-    coupled, in_groups, communicates, draws, unseen, unchecked, no_empty_groups, looks_up = zip(
-        *everyone, strict=True
+    coupled, in_groups, communicates, draws, unseen, unchecked, no_empty_groups, looks_up, stacked, keys = (
+        zip(*everyone, strict=True)
     )
     return Habits(
         any(coupled),
@@ -28,6 +28,8 @@ def merge(everyone: Sequence[Habits]) -> Habits:
         next(filter(None, unchecked), None),
         any(no_empty_groups),
         any(looks_up),
+        frozenset().union(*stacked),
+        None if None in keys else frozenset().union(*keys),
     )
 
 
@@ -69,7 +71,7 @@ def require_served(
     whole = _WHOLE
     if (spread := policy.split.by_stage) is not None:
         whole = whole.replace("`sharded`", f"{spread.cause.value}, `sharded`")
-    if joint := next((spec.name for spec in specs if spec.joint), None):
+    if joint := next((spec.name for spec in specs if spec.joint or spec.piecewise), None):
         whole = f"Keep its parameters whole, which {joint} is not. {whole}"
     if policy.ownership.sharded and len(policy.ownership.mirrors) == policy.ownership.size:
         whole += ", on ranks with one kind of processor, thread count and torch version"
@@ -121,9 +123,10 @@ def note(optimizer: Optimizer, habits: Habits, policy: Policy, in_parts: bool) -
     assumptions = ["needs no closure"]
     if habits.unchecked:
         assumptions.insert(0, "treats each parameter by itself" if in_parts else "is the same on all ranks")
+    where = "whole tensors" if habits.by_element is None else "each rank's part of the tensors"
     text = (
-        f"distopt does not know {type(optimizer).__name__}, so it runs that optimizer's own step() on whole "
-        f"tensors, and assumes that it {', and '.join(assumptions)}. "
+        f"distopt does not know {type(optimizer).__name__}, so it runs that optimizer's own step() on "
+        f"{where}, and assumes that it {', and '.join(assumptions)}. "
     )
     if habits.unchecked:
         text += f"That could not be checked, because {habits.unchecked}. "

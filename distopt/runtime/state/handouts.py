@@ -138,7 +138,9 @@ class Handouts:
                 return value
             if name in self.open:
                 part = _make(self.open[name].pending(), state, name[1], part.clone())
-            return save.as_shard(state.of(key), part) if name[1] == key else part
+            return (
+                save.as_shard(state.of(key), part) if name[1] == key and key not in state.by_element else part
+            )
 
         return {key: tree_map(partial(local, key), value) for key, value in entry.items()}
 

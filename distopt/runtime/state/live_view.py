@@ -157,7 +157,7 @@ class LiveView:
             make_all(pending, own, own_tensors(own, (flat, rest)))
             _, changed, removed = changes.get(own.spec.name, (own, {}, ()))
             for key, value in changed.items():
-                is_flat = key in STAGE_STATE or (own.known and key != "step")
+                is_flat = key in STAGE_STATE or key in own.by_element or (own.known and key != "step")
                 (flat if is_flat else rest)[key] = _own(own, key, value)
             for key in removed:
                 (flat if key in flat else rest).pop(key, None)
@@ -237,7 +237,7 @@ def _own(state: ParamState, key: str, value: Any) -> Any:
     """What this rank keeps of a value that the user has put into an entry."""
     if key == "step" and state.known:
         return float(value)
-    if state.known or key in STAGE_STATE:
+    if state.known or key in STAGE_STATE or (key in state.by_element and value is not None):
         own = state.of(key)
         if not isinstance(value, Tensor) or value.shape != own.param.shape:
             found = tuple(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -9,6 +9,7 @@ from torch import Tensor
 from distopt.errors import CheckpointError, DistoptError
 from distopt.kernels.compact import NOISY
 from distopt.meta import STAGE_STATE
+from distopt.runtime.buckets import stacks
 from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.buckets.parts import LiveParts, is_scattered
 from distopt.runtime.buckets.store import Entry
@@ -127,6 +128,15 @@ class OptimizerState:
             for group, rule in zip(inventory.groups, inventory.rules, strict=True)
             for param in group["params"]
         }
+
+    def restacked(self, entries: Mapping[Any, Entry], convert: Callable[..., None]) -> dict[Any, Entry]:
+        """Between distopt's layout and an optimizer's own, if that stacks the state of each group."""
+        keys = {key for clone in self._program.clones for key in clone.habits.stacked}
+        result = dict(entries)
+        for params in (group["params"] for group in self._inventory.groups if keys):
+            result.update({param: dict(entries.get(param, {})) for param in params})
+            convert(params, [result[param] for param in params], keys)
+        return result
 
     def yet_to_be_made(self) -> list[Tensor]:
         """The parameters for which torch.optim would have no entry, since it has not stepped."""
@@ -322,7 +332,7 @@ class OptimizerState:
     def _fitted(
         self, buckets: Sequence[OptimizedBucket], given: Mapping[Tensor, Entry], groups: Sequence[Entry]
     ) -> dict[Tensor, Entry]:
-        rules = self._inventory.rules
+        rules, given = self._inventory.rules, self.restacked(given, stacks.take_apart)
         return {
             state.param: load.fit(
                 given.get(state.param, {}), state, groups[state.spec.group], rules[state.spec.group]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt._compat.autograd import version
+from distopt._compat.dtensor import local_tensor
 from distopt._compat.tensors import tree_leaves, tree_map
 from distopt.errors import DistoptError
 from distopt.runtime.backward.backward_pass import BackwardPass
@@ -122,7 +123,7 @@ class MethodCall:
         self._window.require_own_weights(self._label)
         if self._window.state is WindowState.FIXED:
             raise DistoptError(f"The update has begun during backward. Call step() before {self._label}.")
-        if self._context.ownership.sharded:
+        if self._context.ownership.sharded or self._context.split:
             self._coordinator.meet(Call(Op.METHOD))
 
     def _before_moving(self) -> None:
@@ -162,7 +163,8 @@ def _with_gradients(member: GenericBucketOptimizer) -> Iterator[torch.Tensor]:
         if member.team is not None:
             pass  # Only one rank has this stand-in, and no other would take part in a fetch of its weight.
         elif isinstance(grad := param.grad, ConsumedGrad):
+            grad = next(one for one in member.store.adapters if one.param is param).own_part(grad)
             stand_in.grad = grad.data if grad.dtype == stand_in.dtype else grad.to(stand_in.dtype)
         elif grad is not None:
-            stand_in.grad = grad.to(stand_in.dtype)
+            stand_in.grad = local_tensor(grad).to(stand_in.dtype)
         yield stand_in

@@ -34,6 +34,7 @@ class ParamState:
         self.extent = self._store.extent(slot)
         """What this rank has state for."""
         self._width = 1
+        self.by_element = bucket.optimizer.by_element
         self.present = bucket.optimizer.keeps(slot)
         self.spread, self._holders = self.spec.spread, bucket.holders
         self.frame = (
@@ -81,7 +82,13 @@ class ParamState:
         """The entry in two: this rank's range of each flat tensor, and what is never cut."""
         entry, held = self.entry(), self.flat_names()
         flat = {key: self._store.field(key, self._slot) for key in entry if key in held}
-        return flat, {key: value for key, value in entry.items() if key not in held and key != SHARD}
+        flat |= {
+            key: one.view(-1) for key, one in entry.items() if key in self.by_element and one is not None
+        }
+        return flat, {key: value for key, value in entry.items() if key not in flat and key != SHARD}
+
+    def own_entry(self, entry: Entry) -> Entry:
+        return self._bucket.optimizer.own_entry(self._slot, entry)
 
     def owned(self) -> tuple[int, int]:
         """The range that this rank owns. If there is none, it may end before it starts."""

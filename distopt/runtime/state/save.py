@@ -62,6 +62,8 @@ def loose_state(progress: Mapping[str, Any]) -> dict[Any, Any]:
 
 def portable(state: ParamState, flat: dict[str, Tensor], rest: Entry, drifts: bool) -> Entry:
     """With `drifts`, each rank's entry is under a key of its own."""
+    own = {key: flat[key].view(state.adapter.like.shape) for key in flat if key in state.by_element}
+    flat, rest = {key: one for key, one in flat.items() if key not in own}, own | rest
     entry: Entry = {key: _described(state.of(key), plain(tensor)) for key, tensor in flat.items()}
     if not state.known:
         # A tuple is saved as one value, so a fresh optimizer has its key.

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from distopt._compat.checkpoint import called_by_dcp
 from distopt._compat.stand_in import StandIn
 from distopt._compat.tensors import tree_map
 from distopt.errors import CheckpointError
+from distopt.runtime.buckets import stacks
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.state.live_view import LiveView
 from distopt.runtime.state.optimizer_state import OptimizerState
+from distopt.runtime.state.param_state import ParamState
 
 
 def _copy_on_host(value: Any) -> Any:
@@ -68,8 +70,9 @@ class StateDicts:
             )
         if wanted and not wanted.full:
             self.flush()
-            return self._portable()
+            return self._portable(self._for_any_layout)
         entries = self.view.whole(self.state) if self._copy is None else self._copy
+        entries = self.state.restacked(entries, stacks.put_together)
         unmade = [] if wanted else self.state.yet_to_be_made()
         if unmade and self.view.is_edited(self.state):
             unmade = []
@@ -77,11 +80,20 @@ class StateDicts:
 
     def local(self) -> dict[str, Any]:
         partial = any(own.scattered or own.spread for own in self.state.params())
-        return self._portable() if partial else self.whole()
+        return self._portable(self.view.as_edited(self.state)) if partial else self.whole()
 
-    def _portable(self) -> dict[str, Any]:
+    def _for_any_layout(self, state: ParamState) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """An unknown optimizer's entry is saved as one value, so the rank that writes that fetches it."""
+        flat, rest = state.split()
+        if not state.spec.piecewise:
+            return flat, rest
+        whole = self.view.handouts.entries([state])[state.param]
+        flat = {key: one for key, one in flat.items() if key not in state.by_element}
+        return flat, {key: one for key, one in whole.items() if key not in flat}
+
+    def _portable(self, split: Callable[[ParamState], Any]) -> dict[str, Any]:
         with torch.inference_mode(False), torch.no_grad():
-            entries = self.state.portable(self.view.as_edited(self.state))
+            entries = self.state.portable(split)
         for key, value in self.view.extras(self.state).items():
             entries[key] = entries[key] | value if isinstance(key, Tensor) else value
         return self.state.state_dict(entries, in_groups=True)

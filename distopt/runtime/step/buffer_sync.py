@@ -145,7 +145,7 @@ class BufferSync:
                 "under `unshared`.",
                 stacklevel=2,
             )
-        standings = [everyone.standing[member] for member in self._members]
+        standings = list(map(everyone.standing.__getitem__, self._members))
         self._source, self._late_agree = standings.index(max(standings)), late_agree
         usual = min(everyone.standing) == _BEST and not self._context.ownership.drifts
         self._defers = usual and all(everyone.seen)
