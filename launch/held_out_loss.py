@@ -1,14 +1,17 @@
-"""Held-out loss after training with a key that rounds to 8 bits, against the same run without it.
+"""Held-out loss after training with a key that rounds differently, against the same run without it.
 
-    python launch/held_out_loss.py state|compress [demo] [distilgpt2] [--seeds 3] [--updates N]
+    python launch/held_out_loss.py state|compress|muon [demo] [distilgpt2] [--seeds 3] [--updates N]
 
-`state` trains in one process, and `compress` on two ranks.
+`state` trains in one process, and the others on two ranks. `muon` compares distopt's Muon under `fast` with
+torch's, which every rank runs whole.
 distilgpt2 needs `pip install transformers`, and is downloaded from huggingface.co.
 """
 
 import argparse
+import re
 import statistics
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import NamedTuple
 
@@ -33,6 +36,7 @@ class Task(NamedTuple):
     batch: int
     updates: int
     rates: dict[str, float]
+    ns_dtype: torch.dtype | None = None
 
 
 def demo() -> Task:
@@ -71,13 +75,32 @@ def held_out_loss(task: Task, model: nn.Module) -> float:
     return task.loss(model.eval(), task.held_out).item()
 
 
+class TorchsMuon(torch.optim.Muon):
+    """distopt does not know a subclass, and so runs torch's own code."""
+
+
+def with_muon(task: Task, model: nn.Module, ours: bool) -> torch.optim.Optimizer:
+    lr = task.rates["AdamW"]
+    named = dict(model.named_parameters())
+    hidden = [
+        named.pop(name) for name in list(named) if named[name].ndim == 2 and re.search(r"\.\d+\.", name)
+    ]
+    kind = partial(optim.Muon, ns_dtype=task.ns_dtype) if ours else TorchsMuon
+    muon = kind(hidden, lr=lr, adjust_lr_fn="match_rms_adamw")
+    return wrap(model, [muon, torch.optim.AdamW(named.values(), lr=lr)], "fast" if ours else None)
+
+
 def trained(task: Task, name: str, key: str, rounds: bool, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     model, updates = task.build().train(), task.updates
     state = "int8" if rounds and key == "state" else None
     optimizer, batch = getattr(optim, name)(model.parameters(), lr=task.rates[name], state=state), task.batch
-    if key == "compress":
-        optimizer, batch = wrap(model, optimizer, "slow_link" if rounds else "fast"), max(1, batch // 2)
+    if key == "muon":
+        optimizer = with_muon(task, model, rounds)
+    elif key == "compress":
+        optimizer = wrap(model, optimizer, "slow_link" if rounds else "fast")
+    if key != "state":
+        batch = max(1, batch // 2)
         torch.manual_seed(2 * seed + dist.get_rank())
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1) / updates, 1, 2 * (1 - step / updates))
@@ -87,7 +110,7 @@ def trained(task: Task, name: str, key: str, rounds: bool, seed: int) -> nn.Modu
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    if key == "compress":
+    if key != "state":
         optimizer.close()
     return model
 
@@ -98,10 +121,12 @@ TASKS = {"demo": demo, "distilgpt2": distilgpt2}
 def compare(args: argparse.Namespace) -> None:
     for title in args.tasks:
         task = TASKS[title]()
-        task = task._replace(updates=args.updates or task.updates)
+        task = task._replace(
+            updates=args.updates or task.updates, ns_dtype=getattr(torch, args.ns_dtype, None)
+        )
         torch.manual_seed(0)
         before = held_out_loss(task, task.build())
-        for name in args.optimizer or task.rates:
+        for name in ["AdamW"] if args.key == "muon" else args.optimizer or task.rates:
             exact, rounded = (
                 [
                     held_out_loss(task, trained(task, name, args.key, rounds, seed))
@@ -114,22 +139,25 @@ def compare(args: argparse.Namespace) -> None:
                 f"{ours / theirs - 1:+.2%}" for ours, theirs in zip(rounded, exact, strict=True)
             )
             if not dist.is_initialized() or dist.get_rank() == 0:
-                print(f"| {title} | {name} | {means} | {apart} |", flush=True)
+                label = f"Muon and {name}" if args.key == "muon" else name
+                print(f"| {title} | {label} | {means} | {apart} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("key", choices=["state", "compress"])
+    parser.add_argument("key", choices=["state", "compress", "muon"])
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--optimizer", choices=["AdamW", "LAMB"], action="append", help="default: both")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--updates", type=int)
+    parser.add_argument("--ns-dtype", choices=["auto", "float16", "float32"], default="auto", help="for muon")
     args = parser.parse_args()
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"{unknown.pop()} is not a task. Choose from {', '.join(TASKS)}.")
-    print("| Model | Optimizer | Before | Exact | int8 | Difference, by seed |")
+    sides = "torch | distopt" if args.key == "muon" else "Exact | int8"
+    print(f"| Model | Optimizer | Before | {sides} | Difference, by seed |")
     print("|---|---|--:|--:|--:|---|", flush=True)
-    if args.key == "compress":
+    if args.key != "state":
         run_on_ranks(2, compare, args)
     else:
         compare(args)

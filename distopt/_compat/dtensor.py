@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from distopt._compat.names import require_members, require_names
+from distopt._compat.tensors import LOCAL as LOCAL
 from distopt._compat.tensors import local_tensor as local_tensor
 from distopt._compat.tensors import tree_leaves, tree_map
 

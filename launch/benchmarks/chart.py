@@ -1,4 +1,4 @@
-"""The chart of docs/performance.md. It is drawn from the page's tables, so the two cannot disagree."""
+"""The chart of docs/performance.md. It is drawn from results.md, so the two cannot disagree."""
 
 from pathlib import Path
 
@@ -21,9 +21,8 @@ PANELS = {
 OURS, THEIRS = "#1b6ca8", "#b4bac1"
 
 
-def draw(page: Path) -> None:
-    """Write an SVG of the page's name beside it."""
-    tables = {name: rows for name in PANELS if (rows := pages.read(page, f"step.py {name}"))}
+def draw(svg: Path) -> None:
+    tables = {name: rows for name in PANELS if (rows := pages.read(pages.RESULTS, f"step.py {name}"))}
     if not tables:
         return
     heights = [len(rows) for rows in tables.values()]
@@ -33,7 +32,7 @@ def draw(page: Path) -> None:
         panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
         for axes, (name, rows) in zip(panels, tables.items(), strict=True):
             _panel(axes, rows, *PANELS[name])
-        figure.savefig(page.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+        figure.savefig(svg, metadata={"Date": None, "Creator": None})
 
 
 def _panel(axes: Axes, rows: list[pages.Row], title: str, column: str, unit: str) -> None:

@@ -181,7 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--scale", type=float, default=1, help="parameters, relative to the reference model")
     parser.add_argument("--tensors", type=int, help="this many parameters of 16 x 16, in place of that model")
-    parser.add_argument("--write", action="store_true", help="rewrite the table in docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="rewrite the table in results.md")
     parser.add_argument("--rounds", type=int, default=3, help="turns of each contender; the median counts")
     parser.add_argument("--nproc", type=int, default=2, help="ranks, of one thread each")
     parser.add_argument("--only", choices=CONTENDERS, help="one contender; at scale 10, ZeRO needs 20 GiB")
@@ -202,7 +202,7 @@ def main() -> None:
     print(f"\n{text}")
     if args.write:
         name = f"--tensors {args.tensors}" if args.tensors else f"--scale {args.scale:g}"
-        pages.write(pages.ROOT / "docs/performance.md", f"checkpoint.py {name}", text)
+        pages.record(f"checkpoint.py {name}", text)
         headline.write(pages.ROOT)
 
 

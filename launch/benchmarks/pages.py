@@ -1,11 +1,16 @@
-"""The figures in the manual. Each stands between two comments, and the first names what writes it."""
+"""The figures in results.md and the manual. Each stands between two comments, and the first names what writes it."""
 
+import platform
 import re
 from pathlib import Path
+
+import psutil
+import torch
 
 from distopt import DistoptError
 
 ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "launch/benchmarks/results.md"
 Row = dict[str, str]
 
 
@@ -20,6 +25,24 @@ def write(page: Path, name: str, text: str) -> None:
     """Replace the block of that name, and leave the rest of the page."""
     block = _block(page, name)
     page.write_text(f"{block.string[: block.start(1)]}{text}\n\n{block.string[block.end(1) :]}")
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return (
+        f"{psutil.cpu_count()} logical cores ({names[0] if names else platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}; "
+        f"Python {platform.python_version()}, torch {torch.__version__}."
+    )
+
+
+def record(name: str, text: str) -> None:
+    write(RESULTS, name, f"{text}\nOn {machine()}")
+
+
+def machine_of(name: str) -> str:
+    return _block(RESULTS, name)[1].strip().rpartition("\nOn ")[2]
 
 
 def read(page: Path, name: str) -> list[Row]:

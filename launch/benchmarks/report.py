@@ -1,12 +1,7 @@
 """A scenario's outcome as a Markdown table."""
 
-import platform
-import re
 import statistics
-from pathlib import Path
 
-import psutil
-import torch
 from measure import BATCHES, Outcome, Result
 from pages import Row
 from scenarios import ORACLE, Scenario
@@ -76,13 +71,3 @@ def conditions(scenario: Scenario, outcome: Outcome) -> str:
     if outcome.round_trip_ms:
         text += f", with a round trip of {outcome.round_trip_ms:.0f} ms"
     return f"{text}."
-
-
-def machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    return (
-        f"{psutil.cpu_count()} logical cores ({names[0] if names else platform.machine()}), "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}; "
-        f"Python {platform.python_version()}, torch {torch.__version__}."
-    )

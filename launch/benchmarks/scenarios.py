@@ -191,7 +191,7 @@ SCENARIOS = {
     ),
     "large-gpt": Scenario(workloads.LARGE_GPT, _DUEL, rounds=4, steps=1, needs_gib=19),
     "256-tokens": Scenario(gpt(256), _DUEL, steps=1),
-    "1024-tokens": Scenario(gpt(1024), _DUEL, rounds=7, steps=1),
+    "1024-tokens": Scenario(gpt(1024), _ALL | _ours("fast"), rounds=4, steps=1),
     "buckets": Scenario(gpt(64), {"floor": FLOOR, ORACLE: DDP} | _BUCKET_SIZES),
     "traffic": Scenario(
         gpt(64),

@@ -24,8 +24,6 @@ from scenarios import ORACLE, SCENARIOS, Scenario
 from distopt import DistoptError, Strategy
 from distopt.strategy.presets import locate
 
-PAGE = pages.ROOT / "docs/performance.md"
-
 
 def count(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
@@ -62,7 +60,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--steps", type=count, help="measured steps in a turn")
     add("--nproc", type=count, help="ranks, of one thread each (default: 2)")
     add("--miniature", action="store_true", help="tiny models, to see that everything runs")
-    add("--write", action="store_true", help="rewrite the figures of docs/performance.md and the README")
+    add("--write", action="store_true", help="rewrite the figures of results.md, the manual and the README")
     args = parser.parse_args(argv)
 
     if unknown := [name for name in args.scenarios if name not in SCENARIOS]:
@@ -112,15 +110,14 @@ def run(scenario: Scenario) -> str:
 def write(name: str, text: str) -> None:
     import chart
 
-    pages.write(PAGE, f"step.py {name}", text)
-    pages.write(PAGE, "step.py machine", report.machine())
-    chart.draw(PAGE)
-    headline.write(PAGE.parents[1])
+    pages.record(f"step.py {name}", text)
+    chart.draw(pages.ROOT / "docs/performance.svg")
+    headline.write()
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    print(report.machine())
+    print(pages.machine())
     failed = []
     for name in args.scenarios or SCENARIOS:
         print(f"\n## {name}\n", flush=True)

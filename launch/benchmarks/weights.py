@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns of each contender; the median counts")
     parser.add_argument("--nproc", type=int, help="the ranks that save")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="for lora: a name or a folder")
-    parser.add_argument("--write", action="store_true", help="rewrite the table in docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="rewrite the table in results.md")
     args = parser.parse_args(namespace=argparse.Namespace(tensors=None))
     if args.scale is None:
         args.scale = 10 if args.scenario == "export" else 1
@@ -169,7 +169,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         print(text := scenarios[args.scenario](args, Path(folder)))
     if args.write:
-        pages.write(pages.ROOT / "docs/performance.md", f"weights.py {args.scenario}", text)
+        pages.record(f"weights.py {args.scenario}", text)
 
 
 if __name__ == "__main__":

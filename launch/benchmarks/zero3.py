@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=10, help="parameters, relative to the reference model")
     parser.add_argument("--nproc", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3, help="turns of each contender; the median counts")
-    parser.add_argument("--write", action="store_true", help="rewrite the table in docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="rewrite the table in results.md")
     args = parser.parse_args(namespace=argparse.Namespace(tensors=None))
     if min(args.rounds, args.nproc - 1) < 1 or not args.scale > 0:
         parser.error("a number is too small. Give a positive scale, 1 round and 2 ranks at least.")
@@ -142,7 +142,7 @@ def main() -> None:
     note = f"{args.nproc} ranks; {args.rounds} turns of each. A ratio is to the better peer in its column."
     print(text := "\n".join([*lines, "", note]))
     if args.write:
-        pages.write(pages.ROOT / "docs/performance.md", "zero3.py", text)
+        pages.record("zero3.py", text)
 
 
 if __name__ == "__main__":

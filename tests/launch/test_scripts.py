@@ -3,8 +3,11 @@
 import re
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from distopt.demo.text import Corpus
 from tests.launch.commands import torchrun
 from tests.launch.pooled import on_the_pool
 
@@ -71,3 +74,22 @@ def test_the_one_line_changes_no_loss_or_norm_of_the_pretraining_script(tmp_path
     parts = [["--stop-at=6"], ["--stop-at=8", "--without-distopt"], []]
     logged = [number for part in parts for number in pretraining_log(launch, common, out, *part)]
     assert logged == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_trl_fine_tunes_smollm2_with_sharded_weights_and_muon(tmp_path):
+    try:
+        base = snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"The model cannot be downloaded: {error}")
+    output = torchrun("launch/finetune_trl.py", "--steps=2", "--tokens=16", f"--out={tmp_path}")
+    assert len(re.findall(r"'loss': ", output)) == 2
+    corpus, tokenizer = Corpus(), AutoTokenizer.from_pretrained(tmp_path)
+    tokens = torch.tensor(tokenizer(corpus.decode(corpus.held_out[:2000])).input_ids[:256]).view(16, 16)
+    with torch.no_grad():
+        models = (AutoModelForCausalLM.from_pretrained(one, dtype=torch.float32) for one in (base, tmp_path))
+        before, after = (model(tokens, labels=tokens).loss for model in models)
+    assert after < before - 0.01

@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -175,24 +176,25 @@ def step(monkeypatch, tmp_path):
         )
 
     monkeypatch.setattr(step, "measure", outcome)
-    monkeypatch.setattr(step, "PAGE", tmp_path / "docs/performance.md")
-    shutil.copytree(ROOT / "docs", step.PAGE.parent)
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
     shutil.copy(ROOT / "README.md", tmp_path)
+    monkeypatch.setattr(step.pages, "ROOT", tmp_path)
+    monkeypatch.setattr(step.pages, "RESULTS", Path(shutil.copy(step.pages.RESULTS, tmp_path)))
     return step
 
 
 @pytest.mark.slow
 def test_write_replaces_one_table_and_draws_the_chart(step):
     def read(name):
-        return load("pages").read(step.PAGE, f"step.py {name}")
+        return step.pages.read(step.pages.RESULTS, f"step.py {name}")
 
     others = {name: read(name) for name in step.SCENARIOS if name != "one-host"}
     step.main(["one-host", "--write"])
     (ours,) = (row for row in read("one-host") if row["Contender"].endswith("`fast`"))
     assert list(ours.values())[2:] == ["180", "1.20", "0.70", "0.65 to 0.75"]
     assert others == {name: read(name) for name in others}
-    assert ">1.20</text>" in step.PAGE.with_suffix(".svg").read_text()
-    first = load("pages").read(step.PAGE.parents[1] / "README.md", "headline.py")[0]
+    assert ">1.20</text>" in (step.pages.ROOT / "docs/performance.svg").read_text()
+    first = load("pages").read(step.pages.ROOT / "README.md", "headline.py")[0]
     assert [first[key] for key in ("distopt", "Ratio", "That peer")] == [
         "180 ms",
         "0.70",
@@ -202,8 +204,13 @@ def test_write_replaces_one_table_and_draws_the_chart(step):
 
 def test_the_readme_has_the_figures_of_the_manual():
     headline = load("headline")
-    assert headline.table(ROOT) in (ROOT / "README.md").read_text(encoding="utf-8")
-    assert len(load("pages").read(ROOT / "README.md", "headline.py")) == len(headline.CASES) + 2
+    for page, cases in (
+        ("README.md", headline.HEADLINES),
+        ("docs/performance.md", headline.HEADLINES + headline.OTHERS),
+    ):
+        assert headline.table(cases) in (ROOT / page).read_text(encoding="utf-8")
+        assert len(load("pages").read(ROOT / page, "headline.py")) == len(cases)
+    assert headline.table(headline.HEADLINES).count("Measured on") == 1
 
 
 def test_the_practical_limit_is_no_peer(step, capsys):
@@ -217,7 +224,7 @@ def test_the_practical_limit_is_no_peer(step, capsys):
 def test_write_fills_the_block_of_a_scenario(step, name):
     step.main([name, "--write"])
     titles = [contender.title for contender in step.SCENARIOS[name].contenders.values()]
-    assert [row["Contender"] for row in load("pages").read(step.PAGE, f"step.py {name}")] == titles
+    assert [row["Contender"] for row in step.pages.read(step.pages.RESULTS, f"step.py {name}")] == titles
 
 
 def test_a_missing_peer_is_skipped_with_the_remedy(step, monkeypatch, capsys):
