@@ -1,8 +1,30 @@
 """The errors that distopt raises. Each message names the cause and ends with the remedy."""
 
+from pkgutil import resolve_name
+from typing import Any
+
+
+def _rebuilt(home: str, args: tuple[Any, ...]) -> BaseException:
+    return resolve_name(home)(*args)
+
 
 class DistoptError(RuntimeError):
     """Base of every error that distopt raises itself."""
+
+    __module__ = "distopt"
+
+    def __init_subclass__(cls) -> None:
+        """A traceback shows the public class that a user can catch."""
+        if cls.__module__.startswith("distopt."):
+            if cls.__module__ != __name__:
+                cls._home = f"{cls.__module__}:{cls.__name__}"  # type: ignore[attr-defined]
+                cls.__name__ = cls.__qualname__ = cls.__bases__[0].__name__
+            cls.__module__ = "distopt"
+
+    def __reduce__(self) -> Any:
+        """A private class cannot be found under the name that it shows."""
+        home = vars(type(self)).get("_home")
+        return (_rebuilt, (home, self.args), vars(self)) if home else super().__reduce__()
 
 
 class StrategyError(DistoptError):

@@ -84,7 +84,7 @@ def point_to_huggingface(draft: Draft, key: str) -> None:
             Kind.SCRIPT,
             key,
             f"This strategy is for wrap(). For DistoptAccelerator or DistoptTrainer, remove "
-            f"{' and '.join(refused)}, and make those settings there: see docs/huggingface.md.",
+            f"{' and '.join(refused)}, and make those settings there: see docs/frameworks.md.",
         )
 
 
@@ -132,4 +132,4 @@ def point_to_compress(draft: Draft, key: str, part: str, theirs: str) -> None:
         text += ", but not under this kind of stage 3"
     elif rival := next(filter(draft.has, rivals), None):
         text += f", but does not combine with `{rival}`"
-    draft.note(Kind.LOST, key, f"{text}. See docs/slow-links.md.")
+    draft.note(Kind.LOST, key, f"{text}. See docs/stages.md.")

@@ -1,6 +1,7 @@
 """The compact forms of state and master weights, as plain tensor code. Every kernel has these bits.
 
-docs/memory.md has the formulas. All tensors here are flat, and begin at a multiple of `GROUP` in their
+docs/checkpoint-format.md has the formulas.
+All tensors here are flat, and begin at a multiple of `GROUP` in their
 parameter. Checkpoints hold the codes and scales, so what they mean cannot change.
 """
 

@@ -1,4 +1,4 @@
-"""The figures in results.md and the manual. Each stands between two comments, and the first names what writes it."""
+"""The figures in results.md and the manual. Each stands between two comments that name its writer."""
 
 import platform
 import re

@@ -128,11 +128,18 @@ def main() -> None:
         title for title in CONTENDERS if "DeepSpeed" not in title or importlib.util.find_spec("deepspeed")
     ]
     turns: dict[str, list[list[float]]] = {title: [] for title in titles}
+    notes: list[str] = []
     with tempfile.TemporaryDirectory() as root:
-        for title in titles * args.rounds:
-            everyones = run_on_ranks(args.nproc, measure, title, args, folder := Path(root, "checkpoint"))
-            turns[title].append(list(map(max, zip(*everyones, strict=True))))
-            shutil.rmtree(folder)
+        for title in (title for title in titles * args.rounds if title in turns):
+            try:
+                everyones = run_on_ranks(args.nproc, measure, title, args, Path(root, "checkpoint"))
+                turns[title].append(list(map(max, zip(*everyones, strict=True))))
+            except distopt.DistoptError as error:
+                if CONTENDERS[title] is not with_deepspeed:
+                    raise
+                notes.append(f"{title} did not finish. {str(error).partition('. ')[0]}.")
+                del turns[title]
+            shutil.rmtree(Path(root, "checkpoint"), ignore_errors=True)
     rows = {title: list(map(statistics.median, zip(*own, strict=True))) for title, own in turns.items()}
     best = list(map(min, zip(*list(rows.values())[1:], strict=True)))
     lines = ["| Contender | Peak (MiB) | Ratio | Save (s) | Ratio | Load (s) | Ratio |", "|---|" + "--:|" * 6]
@@ -140,9 +147,9 @@ def main() -> None:
         cells = (f"{one:.{2 if at else 0}f} | {one / best[at]:.2f}" for at, one in enumerate(figures))
         lines.append(f"| {title} | {' | '.join(cells)} |")
     note = f"{args.nproc} ranks; {args.rounds} turns of each. A ratio is to the better peer in its column."
-    print(text := "\n".join([*lines, "", note]))
+    print(text := "\n".join([*lines, "", note, *notes]))
     if args.write:
-        pages.record("zero3.py", text)
+        pages.record(f"zero3.py --scale {args.scale:g}", text)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Hands the fenced examples of a Markdown page to tests, and runs them.
 
     @on_ranks(2)
-    @runs("docs/torch-features.md", code="ddp = ")  # The one example with this text becomes `code`.
+    @runs("docs/differences.md", code="ddp = ")  # The one example with this text becomes `code`.
     def test_the_first_example(code, tmp_path):
         names = code.python(tmp_path, model=build())
         assert "sharded" in str(names["optimizer"].plan)
@@ -93,9 +93,13 @@ def runs(page, **texts):
     return _parametrize(list(texts), [[find(page, text) for text in texts.values()]])
 
 
-def runs_each(page, language):
+def runs_each(page, language, without="\0"):
     """Repeats the test for each of the page's examples in that language, passed as `example`."""
-    found = [[example] for example in examples(page) if example.language == language]
+    found = [
+        [example]
+        for example in examples(page)
+        if example.language == language and without not in example.text
+    ]
     assert found, f"{page} has no {language} example."
     return _parametrize(["example"], found)
 

@@ -90,6 +90,18 @@ def test_the_first_script_resumes_to_the_same_weights(script, command, tmp_path)
 
 
 @on_ranks(2)
+@runs("docs/training.md", code="optimizer.asleep()")
+def test_the_model_runs_while_the_optimizer_sleeps(code, tmp_path):
+    model = build()
+    optimizer = distopt.wrap(model, OPTIMIZERS["adamw"](model.parameters()), "fast")
+    train(model, optimizer)
+    names = code.python(
+        tmp_path, model=model, optimizer=optimizer, generate=lambda model: loss_of(model, 9, 0)
+    )
+    torch.testing.assert_close(names["rollouts"], loss_of(alone_with(OPTIMIZERS["adamw"]), 9, 0))
+
+
+@on_ranks(2)
 @runs("docs/training.md", code="model.to(device)")
 def test_the_ordinary_loop(code, tmp_path):
     model, data = build(), [(step, rank()) for step in range(4)]
@@ -100,7 +112,7 @@ def test_the_ordinary_loop(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/gradients.md", code="head_norm")
+@runs("docs/differences.md", code="head_norm")
 def test_a_norm_and_a_factor_on_a_consumed_gradient(code, tmp_path):
     pair = Pair(distopt.Strategy("fast").to_dict())
     loss_of(pair.model, 0, rank()).backward()
@@ -114,7 +126,7 @@ def test_a_norm_and_a_factor_on_a_consumed_gradient(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/weights-and-state.md", code="clamp_")
+@runs("docs/differences.md", code="clamp_")
 def test_editing_a_weight_between_updates(code, tmp_path):
     pair = Pair(distopt.Strategy("fast").to_dict())
     loss_of(pair.model, 0, rank()).backward()
@@ -156,7 +168,7 @@ def test_local_sgd_ends_with_one_model(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/gradients.md", code="grad_norms")
+@runs("docs/training.md", code="grad_norms")
 def test_logging_norms_on_one_rank(code, tmp_path):
     model, reference, logged = build(), build(), []
     given = {"data": [(0, rank())], "loss_fn": lambda model, batch: loss_of(model, *batch), "rank": rank()}
@@ -192,7 +204,7 @@ def test_preemption(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/weights-and-state.md", code="unshared")
+@runs("docs/differences.md", code="unshared")
 def test_what_is_each_ranks_own(code, tmp_path):
     torch.manual_seed(rank())
     model = nn.ModuleDict({"adapter": nn.Linear(2, 2), "norm": nn.BatchNorm1d(2)})
@@ -220,7 +232,7 @@ def test_a_spike_is_skipped_once_half_a_window_is_known(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/memory.md", code="state: int8")
+@runs("docs/stages.md", code="state: int8")
 def test_the_least_memory(code, tmp_path):
     model = nn.Linear(256, 256, bias=False).bfloat16()
     (path := tmp_path / f"{rank()}.yaml").write_text(code.text)
@@ -310,7 +322,7 @@ def test_two_optimizers_and_a_thawed_layer(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/torch-features.md", code="DistributedDataParallel(model)")
+@runs("docs/differences.md", code="DistributedDataParallel(model)")
 def test_ddp(code, tmp_path):
     names = code.python(tmp_path, model=build(), DistributedDataParallel=DistributedDataParallel)
     train(names["ddp"], names["optimizer"])
@@ -318,7 +330,7 @@ def test_ddp(code, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/torch-features.md", code="comm_hook=")
+@runs("docs/differences.md", code="comm_hook=")
 def test_a_hook_of_your_own(code, tmp_path):
     ours, theirs = (DistributedDataParallel(build()) for _ in range(2))
     plain = OPTIMIZERS["sgd"](ours.parameters())
@@ -371,7 +383,7 @@ def test_torchs_own_checkpoints(code, tmp_path):
 
 @pytest.mark.slow
 @on_ranks(2)
-@runs("docs/fine-tuning.md", code="snapshot_download")
+@runs("docs/checkpoints.md", code="snapshot_download")
 def test_from_the_hubs_files_to_an_export(code, tmp_path):
     import transformers
 
@@ -398,7 +410,7 @@ def test_muon_from_the_preset_and_from_a_block(code, block, tmp_path):
     assert [(len(group["params"]), group["lr"]) for group in groups] == [(1, 0.02), (1, 0.02), (6, 3e-4)]
 
 
-@runs("docs/fine-tuning.md", code="strict=False")
+@runs("docs/checkpoints.md", code="strict=False")
 def test_a_load_of_what_fits(code, tmp_path):
     pair, model = Pair(), build()
     model.head = nn.Linear(21, 5).double()
@@ -459,7 +471,7 @@ def test_a_wrapped_functional_optimizer(code, tmp_path):
     assert_same_weights(model, reference)
 
 
-@runs("docs/kernels.md", code="FusedAdamBuilder().load()")
+@runs("docs/optimizers.md", code="FusedAdamBuilder().load()")
 def test_multi_tensor_adam(code, tmp_path):
     ours, grad = torch.randn(9), torch.randn(9)
     theirs = ours.clone()
@@ -472,7 +484,7 @@ def test_multi_tensor_adam(code, tmp_path):
     torch.testing.assert_close(ours, theirs)
 
 
-@runs("docs/slow-links.md", code="compress:")
+@runs("docs/stages.md", code="compress:")
 def test_the_preset_for_slow_links_is_what_its_page_shows(code, tmp_path):
     shown = distopt.Strategy(code.save(tmp_path / "slow.yaml"))
     assert shown.to_dict() == distopt.Strategy("slow_link").to_dict()

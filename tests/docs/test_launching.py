@@ -20,11 +20,8 @@ def free_port():
 
 @pytest.mark.slow
 @runs("docs/launch.md", one_host="--standalone", two_hosts="--nnodes 2", strategy="group_size")
-@runs("docs/checkpoints.md", resumable="--standalone", export="distopt checkpoint inspect")
-def test_a_run_starts_on_one_host_and_resumes_on_two(
-    one_host, two_hosts, strategy, resumable, export, tmp_path
-):
-    assert one_host.text == resumable.text
+@runs("docs/checkpoints.md", export="distopt checkpoint inspect")
+def test_a_run_starts_on_one_host_and_resumes_on_two(one_host, two_hosts, strategy, export, tmp_path):
     small = {"--max-restarts 10": "--max-restarts 0"}
     assert "started on 2 ranks" in one_host.shell(tmp_path, small | {"--root": "--steps 2 --width 16 --root"})
 

@@ -15,7 +15,7 @@ from tests.launch.commands import ROOT, torchrun
 from tests.ranks import on_ranks, rank, run
 from tests.runtime.oracle import Layerwise, assert_same_weights, build, loss_of
 
-PAGE = "docs/migration.md"
+PAGE, RECIPES = "docs/migration.md", "docs/recipes.md"
 LOAD = "consume_prefix"
 
 
@@ -97,7 +97,7 @@ DEEPSPEED = {
 }
 
 
-@runs(PAGE, shown="# Converted from", **DEEPSPEED)
+@runs(RECIPES, shown="# Converted from", **DEEPSPEED)
 def test_the_converted_deepspeed_config(config, command, shown, after, tmp_path):
     config.save(tmp_path / "ds_config.json")
     assert convert(command, tmp_path) == shown.text
@@ -112,7 +112,7 @@ def test_the_converted_deepspeed_config(config, command, shown, after, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / DEEPSPEED_FOLDER).is_dir(), reason="`launch/run.py test` installs DeepSpeed")
-@runs(PAGE, before="deepspeed.initialize", export="safe_get_full", **DEEPSPEED)
+@runs(RECIPES, before="deepspeed.initialize", export="safe_get_full", **DEEPSPEED)
 def test_deepspeed_itself(config, command, before, export, after, tmp_path, monkeypatch):
     """In processes of its own, since importing it patches torch."""
     config.save(tmp_path / "ds_config.json")
@@ -127,10 +127,10 @@ def beside_deepspeed(folder):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, for minutes.
     dist.init_process_group("gloo")
-    after = find(PAGE, DEEPSPEED["after"])
-    old = loop(find(PAGE, "deepspeed.initialize"), folder, range(6))
+    after = find(RECIPES, DEEPSPEED["after"])
+    old = loop(find(RECIPES, "deepspeed.initialize"), folder, range(6))
     assert_same_weights(loop(after, folder, range(6))["model"], old["model"])
-    find(PAGE, "safe_get_full").python(folder, model=old["model"], engine=old["engine"])
+    find(RECIPES, "safe_get_full").python(folder, model=old["model"], engine=old["engine"])
     dist.barrier()
     new = loop(after, folder, [])
     find(PAGE, LOAD).python(folder, model=new["model"], optimizer=new["optimizer"])
@@ -152,7 +152,7 @@ def test_a_converted_gpt_neox_file_decays_only_matrices(tmp_path):
     (tmp_path / "strategy.yaml").write_text(
         CliRunner().invoke(main, ["convert", f"{tmp_path}/neox.yml"]).stdout
     )
-    after = find(PAGE, DEEPSPEED["after"])
+    after = find(RECIPES, DEEPSPEED["after"])
 
     def work():
         reference = build()

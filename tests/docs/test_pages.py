@@ -17,8 +17,7 @@ NOT_CODE = {"text", "math", "mermaid"}
 # What a test cannot run as written: the page, some text of the example, and what covers it instead.
 NOT_RUN = [
     ("README.md", "launch/run.py demo", "It installs packages. See tests/launch/test_run.py."),
-    ("docs/kernels.md", "benchmarks/kernels.py", "It takes minutes, and judges timings."),
-    ("docs/kernels.md", "-fsanitize", "It builds the extension anew."),
+    ("docs/contributing.md", "-fsanitize", "It builds the extension anew."),
     ("docs/performance.md", "benchmarks/step.py", "It takes minutes. See tests/launch."),
 ]
 

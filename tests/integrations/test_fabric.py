@@ -257,7 +257,7 @@ def test_refusals_name_the_remedy():
 
 
 @on_ranks(2)
-@runs("docs/lightning.md", code="fabric.launch()")
+@runs("docs/frameworks.md", code="fabric.launch()")
 def test_the_example(code, tmp_path):
     inputs, targets = batch(0, items=16)
     expected, module = build(), build(seed=rank())

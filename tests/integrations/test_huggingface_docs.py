@@ -1,4 +1,4 @@
-"""The examples of docs/huggingface.md, and the two scripts under launch/."""
+"""The examples of docs/frameworks.md, and the two scripts under launch/."""
 
 import os
 import re
@@ -21,7 +21,7 @@ from tests.integrations.huggingface import (
 from tests.launch.commands import ROOT
 from tests.ranks import on_ranks
 
-PAGE = "docs/huggingface.md"
+PAGE = "docs/frameworks.md"
 
 
 @pytest.mark.slow

@@ -426,7 +426,7 @@ def test_refusals_come_before_the_first_batch_and_leave_no_hook():
 
 
 @on_ranks(2)
-@runs("docs/lightning.md", code="trainer.fit(module)")
+@runs("docs/frameworks.md", code="trainer.fit(module)")
 def test_the_example(code, tmp_path):
     code = code.replaced({"devices=2": "devices=2, **options"})
     options = {"accelerator": "cpu", "plugins": [Started()], "max_epochs": 2, "logger": False}
@@ -436,7 +436,7 @@ def test_the_example(code, tmp_path):
 
 @pytest.mark.slow
 @on_ranks(2)
-@runs("docs/lightning.md", command="launch/train_lightning.py")
+@runs("docs/frameworks.md", command="launch/train_lightning.py")
 @pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists and is not empty")
 def test_the_script_learns_and_resumes(command, tmp_path):
     """In the pool, shown to Lightning as ranks that run already: its own would import it for 20 seconds."""

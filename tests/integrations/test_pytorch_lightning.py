@@ -64,7 +64,7 @@ def two_epochs_alone(name="sgd", window=1, max_norm=torch.inf):
 
 
 @on_ranks(2)
-@runs("docs/lightning.md", code="import pytorch_lightning")
+@runs("docs/frameworks.md", code="import pytorch_lightning")
 def test_the_example(code, tmp_path):
     model = Regression()
     code.replaced({"devices=2": "devices=2, **options"}).python(tmp_path, model=model, options=quietly())

@@ -143,13 +143,13 @@ def next_token(model, *key):
 @pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize("name", STRATEGIES)
-@runs("docs/torch-features.md", code="save_pretrained")
-def test_a_checkpointed_transformer_is_saved_right_after_a_step(name, code, tmp_path):
+def test_a_checkpointed_transformer_is_saved_right_after_a_step(name, tmp_path):
     pair = Pair(STRATEGIES[name], model=gpt2())
     model = pair.module
     model.activation_checkpointing_enable({"use_reentrant": name in ("stage1", "overlap", "many stages")})
     train(pair, model, next_token, updates=2)
-    code.python(tmp_path, model=model, rank=rank())
+    if rank() == 0:
+        model.save_pretrained(tmp_path / "trained")
     dist.barrier()
     loaded = type(model).from_pretrained(tmp_path / "trained")
     assert bits(loaded) == bits(model)
@@ -163,7 +163,7 @@ def test_a_checkpointed_transformer_is_saved_right_after_a_step(name, code, tmp_
 
 
 @on_ranks(2)
-@runs("docs/torch-features.md", code="torch.compile(")
+@runs("docs/differences.md", code="torch.compile(")
 def test_the_compiled_example(code, tmp_path):
     torch.compiler.reset()
     pair = Pair(optimizer=partial(torch.optim.AdamW, lr=3e-4))

@@ -144,7 +144,7 @@ def test_all_weights_train_under_stage_3_beside_a_reference_model(kind, tmp_path
 
 
 @on_ranks(2)
-@runs("docs/huggingface.md", code="ShardedSFTTrainer")
+@runs("docs/frameworks.md", code="ShardedSFTTrainer")
 @in_launch
 def test_the_example(code, tmp_path):
     names = code.python(tmp_path, model=tiny_model(), dataset=dataset(text=slice(8)), tokenizer=tokenizer())

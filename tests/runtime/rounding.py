@@ -1,4 +1,4 @@
-"""What `compress` does, straight from docs/slow-links.md, in NumPy and in one process."""
+"""What `compress` does, straight from docs/stages.md, in NumPy and in one process."""
 
 import copy
 

@@ -188,7 +188,7 @@ def test_local_sgd_averages_a_layer_that_one_rank_thawed_for_a_while():
 
 @on_ranks(1, 3)
 @pytest.mark.parametrize("variant", ["as written", "backward", "plain"])
-@runs("docs/custom-stages.md", code="class Centralize", strategy="centralize:")
+@runs("docs/stages.md", code="class Centralize", strategy="centralize:")
 def test_the_documented_stage(code, strategy, variant, tmp_path):
     assert len(code.text.splitlines()) < 40
     code.python(tmp_path)
@@ -221,7 +221,7 @@ def test_the_documented_stage(code, strategy, variant, tmp_path):
 
 
 @on_ranks(2)
-@runs("docs/custom-stages.md", code="class Centralize")
+@runs("docs/stages.md", code="class Centralize")
 def test_a_users_stage_is_validated_like_any_other(code, tmp_path):
     code.python(tmp_path)
     cases = {

@@ -313,3 +313,18 @@ def test_a_checkpoint_passes_between_it_and_fast(tmp_path):
         distopt.load(distopt.save(root, first.model, first.optimizer), second.model, second.optimizer)
         second.reference, second.plain = first.reference, first.plain
         first = second.train(1, 5)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("transport", ["p2p", "shared_memory"])
+def test_weights_that_were_fetched_ahead_for_a_skipped_block_do_not_outlive_an_edit(transport):
+    run = Run({"transport": transport}).wrap().train(1)
+    for model in (run.model, run.reference):
+        layers = model.layers
+        model.layers = layers[::2]
+        with torch.no_grad():
+            loss_of(model, 0)
+            for param in layers[1].parameters():
+                param.mul_(0.5)
+        model.layers = layers
+    run.train(2, 1)

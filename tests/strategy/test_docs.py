@@ -16,14 +16,14 @@ def test_the_reference_is_current():
     assert page() == TEXT, "Run python docs/generate.py."
 
 
-def test_the_table_of_combinations_is_current():
+def test_the_list_of_refused_pairs_is_current():
     assert stages_page() == STAGES_PAGE.read_text(encoding="utf-8"), "Run python docs/generate.py."
 
 
-def test_that_table_and_the_list_of_stages_leave_none_out():
+def test_that_list_and_the_page_leave_none_out():
     keys = {stage.key for stage in STAGES}
     assert {key for strategy in COMBINED.values() for key in strategy} == keys
-    assert set(re.findall(r"^\| \[`(\w+)`\]", STAGES_PAGE.read_text(encoding="utf-8"), re.MULTILINE)) == keys
+    assert set(re.findall(r"`(\w+)`", STAGES_PAGE.read_text(encoding="utf-8").partition("<!--")[0])) >= keys
 
 
 @first_example

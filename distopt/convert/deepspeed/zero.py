@@ -81,5 +81,5 @@ def quantization(draft: Draft, stage: int | None) -> None:
         if stage == 3:
             blocks.point_to_compress(draft, key, part, f"DeepSpeed quantizes the {part} that it sends.")
         else:
-            text = "DeepSpeed quantizes only under stage 3. To send fewer bits, see docs/slow-links.md."
+            text = "DeepSpeed quantizes only under stage 3. To send fewer bits, see docs/stages.md."
             draft.note(Kind.LOST if stage is None else Kind.NEEDLESS, key, text)

@@ -19,6 +19,7 @@ from distopt.runtime.buckets.buffers import is_writable
 from distopt.runtime.core.sharing import Sharing, plain_name
 from distopt.runtime.setup import cluster
 from distopt.runtime.setup.blocks import Cut
+from distopt.runtime.setup.prefetch import Prefetch
 from distopt.runtime.setup.unfilled import Unfilled, blank_like, copy_from_first
 from distopt.transport import Collective, Group, Transport
 
@@ -159,6 +160,8 @@ class Sharder:
             self._shard(unit, whole)
             self._forward(params)
         self._blanks.guard(cut.roots)
+        for root in cut.roots if self._split.fsdp and self._device.type == "cpu" else ():
+            Prefetch(root, [one for one in root.modules() if one in cut.blocks and one is not root])
 
     def _differs(self, param: Tensor) -> bool:
         return id(param) in self._own or self._sharing.spread(self._names[param], param.ndim) is not None
