@@ -1,6 +1,7 @@
 """Rewrite the parts of the docs that come from the code: python docs/generate.py"""
 
 from collections.abc import Iterable
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +16,27 @@ from distopt.strategy.problems import BOUNDS
 PAGE = Path(__file__).with_name("strategy.md")
 MARKER = "<!-- The rest of this page comes from distopt/strategy/schema.py: run docs/generate.py. -->\n"
 STAGES_PAGE = Path(__file__).with_name("stages.md")
-STAGES_MARKER = "<!-- This table comes from the stages' own checks: run docs/generate.py. -->\n"
+STAGES_MARKER = "<!-- This list comes from the stages' own checks: run docs/generate.py. -->\n"
 SCHEMA_FILE = Path(__file__).parents[1] / "configs" / "strategy.schema.json"
 
 COMBINED: dict[str, dict[str, Any]] = {
     "accumulate": {"accumulate": {"steps": 2}},
-    "master weights": {"precision": {"master_weights": True}},
-    "compact state": {"precision": {"state": "int8"}},
-    "reduce_dtype": {"precision": {"reduce_dtype": "bf16"}},
-    "loss_scale": {"precision": {"loss_scale": "dynamic"}},
+    "precision.master_weights": {"precision": {"master_weights": True}},
+    "precision.state": {"precision": {"state": "int8"}},
+    "precision.reduce_dtype": {"precision": {"reduce_dtype": "bf16"}},
+    "precision.loss_scale": {"precision": {"loss_scale": "dynamic"}},
     "skip_nonfinite": {"skip_nonfinite": {}},
     "skip_spikes": {"skip_spikes": {}},
     "monitor": {"monitor": {}},
-    "clip by norm": {"clip": {"max_norm": 1}},
-    "clip by value": {"clip": {"max_value": 1}},
+    "clip.max_norm": {"clip": {"max_norm": 1}},
+    "clip.max_value": {"clip": {"max_value": 1}},
     "lars": {"lars": {}},
     "sharded": {"sharded": {}},
-    "compress gradients": {"compress": {"gradients": "int8"}},
-    "compress weights": {"compress": {"weights": "int8"}, "sharded": {}},
-    "overlap: backward": {"overlap": {"into": "backward"}},
-    "overlap: forward": {"overlap": {"into": "forward"}},
-    "overlap: auto": {"overlap": {"into": "auto"}},
+    "compress.gradients": {"compress": {"gradients": "int8"}},
+    "compress.weights": {"compress": {"weights": "int8"}, "sharded": {}},
+    "overlap.into: backward": {"overlap": {"into": "backward"}},
+    "overlap.into: forward": {"overlap": {"into": "forward"}},
+    "overlap.into: auto": {"overlap": {"into": "auto"}},
     "offload": {"offload": {}},
     "local_sgd": {"local_sgd": {"steps": 2}},
     "experts": {"experts": {"match": "*", "ranks": 2}},
@@ -114,7 +115,7 @@ def page() -> str:
     return head + MARKER + "\n" + "\n\n".join(sections) + "\n"
 
 
-def combine(first: dict[str, Any], second: dict[str, Any]) -> str:
+def combine(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """Whether the chain accepts the two together. Two values of one key can only be on different ranks."""
     by_rank = "overlap" in first and "overlap" in second
     merged = {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
@@ -122,16 +123,14 @@ def combine(first: dict[str, Any], second: dict[str, Any]) -> str:
     try:
         Chain(resolve_world(strategy, 2))
     except StrategyError:
-        return "**no**"
-    return "by rank" if by_rank else "yes"
+        return False
+    return True
 
 
 def stages_page() -> str:
-    rows = [["", *COMBINED], ["---"] * (len(COMBINED) + 1)]
-    for name, stage in COMBINED.items():
-        rows.append([name, *("" if other is stage else combine(stage, other) for other in COMBINED.values())])
+    pairs = [pair for pair in combinations(COMBINED, 2) if not combine(*map(COMBINED.__getitem__, pair))]
     head = STAGES_PAGE.read_text(encoding="utf-8").partition(STAGES_MARKER)[0]
-    return head + STAGES_MARKER + "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return head + STAGES_MARKER + "\n" + "".join(f"- `{one}` and `{other}`\n" for one, other in pairs)
 
 
 if __name__ == "__main__":
