@@ -21,7 +21,7 @@ from ruamel.yaml.reader import ReaderError
 from distopt.errors import StrategyError
 from distopt.fields.values import SWITCHES, comma_advice, parse_number, show
 from distopt.strategy.presets import presets
-from distopt.strategy.tree import MAX_DEPTH, MAX_VALUES, Blank, Node
+from distopt.strategy.tree import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Blank, Node
 
 MAX_BYTES = 2**20
 # The parser is slow: it would take many seconds over the values that fit into MAX_BYTES.
@@ -164,10 +164,11 @@ class _Builder:
         self.name = name
         self.text = text
         self.events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
-        # Per anchor: its value, how many values that holds, and how deep they go.
-        self.anchors: dict[str, tuple[Any, int, int]] = {}
+        # Per anchor: its value, how many values and characters that holds, and how deep they go.
+        self.anchors: dict[str, tuple[Any, int, int, int]] = {}
         self.written = 0
         self.count = 0
+        self.characters = 0
         self.deepest = 0
 
     def document(self) -> Node:
@@ -188,9 +189,10 @@ class _Builder:
     def _error(self, event: Any, message: str) -> StrategyError:
         return StrategyError(f"{self._where(event)}: {message}")
 
-    def _account(self, event: Any, count: int, depth: int) -> None:
+    def _account(self, event: Any, count: int, characters: int, depth: int) -> None:
         self.written += 1
         self.count += count
+        self.characters += characters
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
             raise self._error(event, f"values are nested more than {MAX_DEPTH} deep. Flatten them.")
@@ -204,6 +206,12 @@ class _Builder:
             raise self._error(
                 event, f"with its aliases expanded, the file has over {MAX_VALUES:,} values. Use fewer."
             )
+        if self.characters > MAX_CHARACTERS:
+            raise self._error(
+                event,
+                f"with its aliases expanded, the file has over {MAX_CHARACTERS:,} characters. Use fewer "
+                "aliases of long text.",
+            )
 
     def _node(self, event: Any, depth: int) -> Node:
         if isinstance(event, events.AliasEvent):
@@ -211,8 +219,9 @@ class _Builder:
         if event.tag is not None and event.tag not in _CORE_TAGS:
             tag = event.tag.replace("tag:yaml.org,2002:", "!!")
             raise self._error(event, f"the tag {show(tag)} is not supported. Write a plain value.")
-        count_before, deepest_before, self.deepest = self.count, self.deepest, depth
-        self._account(event, 1, depth)
+        count_before, characters_before = self.count, self.characters
+        deepest_before, self.deepest = self.deepest, depth
+        self._account(event, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, events.MappingStartEvent):
             value: Any = self._mapping(depth + 1)
         elif isinstance(event, events.SequenceStartEvent):
@@ -221,7 +230,8 @@ class _Builder:
             self._refuse_run_on(event, depth)
             value = _scalar(event)
         if event.anchor is not None:
-            self.anchors[event.anchor] = (value, self.count - count_before, self.deepest - depth)
+            count, characters = self.count - count_before, self.characters - characters_before
+            self.anchors[event.anchor] = (value, count, characters, self.deepest - depth)
         self.deepest = max(self.deepest, deepest_before)
         return Node(value, self._where(event))
 
@@ -241,8 +251,8 @@ class _Builder:
                 f"{show('*' + event.anchor)} is read as an alias, but no such anchor is complete before it. "
                 "Define the anchor first or, if this is a pattern, put it in quotes.",
             )
-        value, count, height = self.anchors[event.anchor]
-        self._account(event, count, depth + height)
+        value, count, characters, height = self.anchors[event.anchor]
+        self._account(event, count, characters, depth + height)
         return Node(value, self._where(event))
 
     def _children(self) -> Iterator[Any]:

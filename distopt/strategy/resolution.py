@@ -18,6 +18,9 @@ from distopt.strategy.schema import Settings
 from distopt.strategy.selectors import Place, RankSelector
 from distopt.strategy.tree import Node, from_mapping
 
+# Like an alias, each entry under `ranks` stands for a copy of the top level.
+_MOST_REPEATED_CHARACTERS = 2**22
+
 
 @dataclass(frozen=True)
 class _Override:
@@ -51,6 +54,12 @@ class Strategy:
         self._check_overrides()
 
     def _check_overrides(self) -> None:
+        if len(self._overrides) * len(repr(self._base.plain())) > _MOST_REPEATED_CHARACTERS:
+            raise StrategyError(
+                f"{self._overrides[0].layer.where}: ranks: each entry repeats the top level, and together "
+                f"they have over {_MOST_REPEATED_CHARACTERS:,} characters. Select ranks by ranges and "
+                "parameters by patterns."
+            )
         given_earlier: set[tuple[str, ...]] = set()
         for override in self._overrides:
             merged = merge([self._base, override.layer])

@@ -10,6 +10,8 @@ from distopt.errors import StrategyError
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
+# In all keys and values together. Text that is used again counts again, as it does in a copy or a message.
+MAX_CHARACTERS = 2**21
 IN_A_DICT = "the strategy dict"
 
 
@@ -47,11 +49,17 @@ class Blank(Node):
 
 def from_mapping(mapping: Mapping[Any, Any]) -> Node:
     """Copy a strategy that was given in Python, under the limits that files have."""
-    count = 0
+    count = characters = 0
 
     def copy(value: Any, depth: int) -> Node:
-        nonlocal count
+        nonlocal count, characters
         count += 1
+        texts = value.keys() if isinstance(value, Mapping) else [value]
+        characters += sum(len(text) for text in texts if isinstance(text, str | bytes))
+        if characters > MAX_CHARACTERS:
+            raise StrategyError(
+                f"{IN_A_DICT}: its keys and values have over {MAX_CHARACTERS:,} characters. Use less text."
+            )
         if depth > MAX_DEPTH or count > MAX_VALUES:
             raise StrategyError(
                 f"{IN_A_DICT}: it is nested more than {MAX_DEPTH} deep or has more than {MAX_VALUES:,} "

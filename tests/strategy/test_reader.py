@@ -138,6 +138,8 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]\n" for n in range(1, 12)
 )
 ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 2000))
+LONG = "x" * 500_000
+TOO_MUCH_TEXT = r"s.yaml:2: with its aliases expanded, the file has over 2,097,152 characters"
 REFUSED = {
     "tab": ("sharded:\n\tstage: 2\n", r"s.yaml:2: .*tab.*spaces"),
     "decimal comma": ("clip:\n  max_norm: 0,5\n", r"s.yaml:2: clip.max_norm: '0,5' has a comma"),
@@ -181,6 +183,14 @@ REFUSED = {
     "too deep": ("a: " + "[" * 5000, r"s.yaml:1: .*more than 32 deep"),
     "deep through aliases": (ALIAS_TOWER, r"s.yaml:32: .*more than 32 deep"),
     "alias bomb": (BOMB, r"s.yaml:6: .*aliases expanded"),
+    "aliases of a long text": (f"a: &a {LONG}\nunshared: [{'*a, ' * 15_000}]", TOO_MUCH_TEXT),
+    "aliases of a list with a long text": (f"a: &a [['{LONG}']]\nb: [{'*a, ' * 9}]", TOO_MUCH_TEXT),
+    "aliases of a long key": (f"a: {{? &a {LONG} : 1}}\nb: [{'*a, ' * 9}]", TOO_MUCH_TEXT),
+    "merges of a long key": (f"a: &a {{? {LONG} : 1}}\nb: [{'{<<: *a}, ' * 9}]", TOO_MUCH_TEXT),
+    "a long top level under many entries": (
+        f"unshared: {LONG}\nranks:\n" + "".join(f"  {rank}: {{}}\n" for rank in range(100)),
+        r"s.yaml:3: ranks: each entry repeats the top level",
+    ),
     "alias of itself": ("a: &a [*a]", r"s.yaml:1: .*no such anchor"),
 }
 
@@ -190,6 +200,12 @@ def test_refusal_names_the_cause_and_the_line(write, name):
     content, message = REFUSED[name]
     with pytest.raises(StrategyError, match=message):
         Strategy(write(content))
+
+
+@pytest.mark.parametrize("item", [LONG, {LONG: 1}], ids=["value", "key"])
+def test_a_dict_counts_a_text_each_time_that_it_has_it(item):
+    with pytest.raises(StrategyError, match="the strategy dict: .* over 2,097,152 characters"):
+        Strategy({"unshared": [item] * 15_000})
 
 
 def test_no_tag_builds_an_object(write, tmp_path):
