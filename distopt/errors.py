@@ -1,7 +1,25 @@
 """The errors that distopt raises. Each message names the cause and ends with the remedy."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from pkgutil import resolve_name
 from typing import Any
+
+
+class Caller:
+    """Under a framework, the user never calls `wrap`, so messages name the call that does it for them."""
+
+    latest = coming = "wrap()"
+
+    @classmethod
+    @contextlib.contextmanager
+    def named(cls, call: str) -> Iterator[None]:
+        cls.latest = cls.coming = call
+        try:
+            yield
+        finally:
+            cls.coming = "wrap()"
 
 
 def _rebuilt(home: str, args: tuple[Any, ...]) -> BaseException:
@@ -12,6 +30,12 @@ class DistoptError(RuntimeError):
     """Base of every error that distopt raises itself."""
 
     __module__ = "distopt"
+
+    def __init__(self, *args: Any) -> None:
+        named = (
+            re.sub(r"(?<![\w.])wrap\(\)", Caller.latest, one) if type(one) is str else one for one in args
+        )
+        super().__init__(*named)
 
     def __init_subclass__(cls) -> None:
         """A traceback shows the public class that a user can catch."""

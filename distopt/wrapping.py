@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from distopt._compat.distributed import bypasses_comm_hook
 from distopt._compat.names import IN_USE, require_names
-from distopt.errors import StrategyError
+from distopt.errors import Caller, StrategyError
 from distopt.functional.known import rule_for
 from distopt.functional.wrapping import Functional, as_optimizer
 from distopt.meta import Chain, Job
@@ -83,6 +83,7 @@ def wrap(
     Raises:
         StrategyError: On every rank, before anything has changed, if any rank cannot do what is asked.
     """
+    Caller.latest = Caller.coming
     require_names(IN_USE)
     modules: list[Any] = list(model) if pipeline is not None and isinstance(model, list | tuple) else [model]
     for one in (one for one in modules if not isinstance(one, nn.Module)):

@@ -17,7 +17,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from distopt.checkpoint.places import as_path
-from distopt.errors import CheckpointError, DistoptError
+from distopt.errors import Caller, CheckpointError, DistoptError
 from distopt.integrations import _lightning, _shared, _split
 from distopt.meta import Job
 from distopt.optimizer import DistributedOptimizer, engine_of
@@ -77,7 +77,13 @@ class TrainerStrategy(DDPStrategy):
 
     def model_to_device(self) -> None:
         if self._is_sharded:  # Lightning calls training_step(), so only the module's parts have a forward.
-            _split.place(self._trainer.lightning_module, self._strategy, self.root_device, is_called=False)
+            _split.place(
+                self._trainer.lightning_module,
+                self._strategy,
+                self.root_device,
+                "trainer.fit()",
+                is_called=False,
+            )
         else:
             super().model_to_device()
 
@@ -126,7 +132,7 @@ class TrainerStrategy(DDPStrategy):
             if isinstance(given, DistributedOptimizer) and given in kept:
                 self._live.append(given)
                 continue
-            with _shared.frozen(others):
+            with _shared.frozen(others), Caller.named("trainer.fit()"):
                 wrapped = wrap(module, None if self._package.is_placeholder(given) else given, self._strategy)
             self._live.append(wrapped)
             self._undo.callback(wrapped.close)

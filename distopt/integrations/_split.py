@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from distopt._compat.dtensor import is_dtensor
 from distopt.checkpoint import exporting, loading, saving
 from distopt.checkpoint.places import Location, as_path, exists
-from distopt.errors import CheckpointError, StrategyError
+from distopt.errors import Caller, CheckpointError, StrategyError
 from distopt.integrations import _shared
 from distopt.meta.sharded import shards_weights
 from distopt.optimizer import DistributedOptimizer, engine_of
@@ -32,14 +32,17 @@ def is_sharded(model: nn.Module, strategy: Strategy) -> bool:
     return layout.is_split(model) or asks_for_it(strategy)
 
 
-def place(model: nn.Module, strategy: Strategy, device: torch.device, is_called: bool = True) -> None:
-    """Collective. In place of `model.to(device)`, for a model that `is_sharded`."""
+def place(
+    model: nn.Module, strategy: Strategy, device: torch.device, call: str, is_called: bool = True
+) -> None:
+    """Collective. In place of `model.to(device)`, for a model that `is_sharded`. `call` is the user's."""
     if layout.is_tensor_parallel(model):
         raise StrategyError(
             "Tensor parallelism has split the model, and the framework would give the ranks of one mesh "
             f"different batches. {_shared.OWN_LOOP}."
         )
-    shard_ahead(model, strategy, device, is_called)
+    with Caller.named(call):
+        shard_ahead(model, strategy, device, is_called)
     tensors = (*model.parameters(), *model.buffers())
     if any(tensor.device.type not in (device.type, "meta") for tensor in tensors):
         model.to(device)

@@ -14,7 +14,7 @@ from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-unt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distopt.errors import DistoptError, StrategyError
+from distopt.errors import Caller, DistoptError, StrategyError
 from distopt.integrations import _huggingface, _idle, _shared, _split
 from distopt.meta import Chain
 from distopt.optimizer import DistributedOptimizer, engine_of
@@ -88,6 +88,7 @@ class DistoptAccelerator(accelerate.Accelerator):
 
     _models: list[nn.Module]
     _optimizers: list[_Prepared]
+    _call = "accelerator.prepare()"
 
     def __init__(self, *args: Any, strategy: Source = None, **kwargs: Any) -> None:
         strategy = Strategy(strategy)
@@ -107,6 +108,7 @@ class DistoptAccelerator(accelerate.Accelerator):
                 "Use a Trainer that builds a plain Accelerator."
             )
         accelerator.__class__ = cls
+        accelerator._call = "trainer.train()"
         accelerator._start(strategy)
 
     def _start(self, strategy: Strategy) -> None:
@@ -150,7 +152,7 @@ class DistoptAccelerator(accelerate.Accelerator):
     ) -> nn.Module:
         self._seen[model] = None
         if self._is_sharded(model):
-            _split.place(model, self._strategy, self.device)
+            _split.place(model, self._strategy, self.device, self._call)
             device_placement = False
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         if not evaluation_mode:
@@ -186,7 +188,7 @@ class DistoptAccelerator(accelerate.Accelerator):
         for part in (
             part for part in list(self._seen) if part in set(model.modules()) and self._is_sharded(part)
         ):
-            _split.place(part, self._strategy, self.device)
+            _split.place(part, self._strategy, self.device, self._call)
         trained = _ids(param for param in model.parameters() if param.requires_grad)
         for earlier in [earlier for earlier in _open if earlier._served & trained]:
             if earlier in self._optimizers:
@@ -197,7 +199,8 @@ class DistoptAccelerator(accelerate.Accelerator):
                 )
             _open.remove(earlier)
             earlier.optimizer.close()
-        return _Prepared(model, originals, self._strategy, self.scaler)
+        with Caller.named(self._call):
+            return _Prepared(model, originals, self._strategy, self.scaler)
 
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
         prepared = super().prepare_scheduler(scheduler)

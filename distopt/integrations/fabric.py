@@ -14,7 +14,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from distopt.checkpoint.places import as_path
-from distopt.errors import CheckpointError, DistoptError
+from distopt.errors import Caller, CheckpointError, DistoptError
 from distopt.integrations import _idle, _shared, _split
 from distopt.meta import Chain
 from distopt.optimizer import DistributedOptimizer, engine_of
@@ -77,7 +77,7 @@ class DistoptStrategy(DDPStrategy):
     def _place_if_sharded(self, module: nn.Module) -> bool:
         if sharded := _split.is_sharded(module, self._strategy):
             is_called = not isinstance(module, lightning.LightningModule)
-            _split.place(module, self._strategy, self.root_device, is_called)
+            _split.place(module, self._strategy, self.root_device, "fabric.setup()", is_called)
         return sharded
 
     def module_to_device(self, module: nn.Module) -> None:
@@ -133,7 +133,7 @@ class DistoptStrategy(DDPStrategy):
 
     def _wrap(self, model: nn.Module, optimizer: Optimizer, others: set[Tensor]) -> DistributedOptimizer:
         """Collective. Gradients of the `others` are left to other optimizers."""
-        with _shared.frozen(others):
+        with _shared.frozen(others), Caller.named("fabric.setup()"):
             wrapped = wrap(model, optimizer, self._strategy)
         self._optimizers.append(weakref.ref(wrapped))
         _idle.release({id(param) for param in model.parameters() if param not in others})

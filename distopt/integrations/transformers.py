@@ -95,7 +95,7 @@ class DistoptTrainer(transformers.Trainer):
         if not self.accelerator._is_sharded(model):
             super()._move_model_to_device(model, device)
         elif any(param.is_meta for param in model.parameters()):
-            _split.place(model, self.accelerator._strategy, device)
+            _split.place(model, self.accelerator._strategy, device, "DistoptTrainer()")
 
     def _builds_muon(self) -> bool:
         """TrainingArguments has the other optimizers."""

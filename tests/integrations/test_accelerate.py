@@ -347,3 +347,20 @@ def test_contradictions_are_refused_with_the_remedy():
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"  # As `accelerate launch` passes on its config.
     with pytest.raises(distopt.StrategyError, match="accelerate config"):
         accelerator({})
+
+
+@on_ranks(2)
+@in_launch
+def test_errors_name_the_call_that_the_user_has_made():
+    def by_prepare(model):
+        return accelerator({}).prepare(model, torch.optim.SGD(model.parameters()))[1]
+
+    def by_wrap(model):
+        return distopt.wrap(model, torch.optim.SGD(model.parameters()))
+
+    for start, call in (by_prepare, r"accelerator\.prepare"), (by_wrap, "wrap"):
+        optimizer = start(model := nn.Linear(2, 2))
+        model(torch.ones(2)).sum().backward()
+        model.double()
+        with pytest.raises(distopt.DistoptError, match=rf"before {call}\(\)"):
+            optimizer.step()

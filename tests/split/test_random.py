@@ -1,5 +1,6 @@
 """Random strategies on random layouts match one process. DISTOPT_DRAWS sets their number."""
 
+import contextlib
 import random
 
 import pytest
@@ -28,6 +29,10 @@ def check_draw(seed):
         "skip_spikes": late and pick.random() < 0.4 and {"sigmas": 0.1, "window": 4},
     } | pick.choice([{}, {"clip": {"max_value": 0.05}}, *[{"clip": {"max_norm": 0.3}}] * late])
     strategy["offload"] &= late
+    if layout in ("fsdp", "hybrid") and pick.random() < 0.6:  # distopt does the splitting.
+        blocks, group_size = pick.choice([None, "blocks.*.up", "*"]), 2 if layout == "hybrid" else None
+        options = {"blocks": blocks, "group_size": group_size, "reshard": pick.random() < 0.5}
+        layout, strategy["sharded"] = "data", {"stage": 3, **options}
     optimizer = pick.choice(["sgd", "adamw", "adagrad"])
     try:
         if layout == "experts":
@@ -42,7 +47,8 @@ def check_draw(seed):
                     pair.optimizer.backward(loss_of(pair.model, *key), weight)
                     pair.optimizer.step()
                     pair.optimizer.zero_grad()
-            pair.follow((loss_of(pair.reference, *key) for key in keys), weights)
+            with pair.optimizer.asleep() if pick.random() < 0.3 else contextlib.nullcontext():
+                pair.follow((loss_of(pair.reference, *key) for key in keys), weights)
         pair.check()
         pair.optimizer.close()
     except Exception as error:
