@@ -30,7 +30,8 @@ class OverlapBlock(Block):
         "backward",
         description="`backward` updates a bucket as soon as its gradients are reduced. `forward` updates "
         "behind the next forward pass, and so also works with clipping, loss scaling and skipping. `auto` "
-        "updates inside `step()` on the CPUs of one host, and elsewhere behind the next forward pass.",
+        "updates inside `step()` on the CPUs of one host and under FSDP2 or tensor parallelism, and "
+        "elsewhere behind the next forward pass.",
     )
 
 

@@ -188,7 +188,7 @@ class Settings(_Blocks):
     )
     sync_buffers: Switch = Field(
         True,
-        description="Copy the buffers from one rank at each update, as DDP's `broadcast_buffers` does.",
+        description="Copy the buffers from one rank before a forward, as DDP's `broadcast_buffers` does.",
     )
     # Not a key of the file: the options of each enabled block that a user's stage registered.
     custom: dict[str, dict[str, Any]] = Field(default_factory=dict)

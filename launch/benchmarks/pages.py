@@ -42,7 +42,8 @@ def record(name: str, text: str) -> None:
 
 
 def machine_of(name: str) -> str:
-    return _block(RESULTS, name)[1].strip().rpartition("\nOn ")[2]
+    found = re.search("^On (.*)", _block(RESULTS, name)[1], re.MULTILINE)
+    return found[1] if found else "a machine that was not recorded."
 
 
 def read(page: Path, name: str) -> list[Row]:
