@@ -20,7 +20,8 @@ def convert(file: str, world_size: int | None) -> None:
 
     FILE is JSON or YAML: a config of DeepSpeed or gpt-neox, Accelerate's launcher file, the arguments of
     Hugging Face's or PaddleNLP's Trainer, or the fields of a Paddle fleet strategy. The strategy is printed.
-    Its comments list every setting that was not carried over, and what was assumed.
+    Its comments list every setting that is unknown or was not carried over, and what was assumed. An
+    optimizer or a precision that a strategy cannot have is an error.
     """
     from distopt import convert as converter
     from distopt.strategy import Strategy, resolve_world

@@ -1,7 +1,7 @@
 """From another library's config to the text of a strategy file. Nothing here imports torch.
 
-Each format is a module with a `NAME`, `recognises(key, value)` for a key at the top of a file,
-`translate(draft)`, and `REMARKS` on the settings that `translate` leaves alone.
+Each format is a module with a `NAME`, `recognises(config)` for the mapping at the top of a file, `MARKS` to
+tell a user what that looks for, `translate(draft)`, and `REMARKS` on the settings that it leaves alone.
 """
 
 import os
@@ -12,10 +12,13 @@ from distopt.convert.draft import Draft
 from distopt.convert.text import render
 from distopt.errors import StrategyError
 from distopt.strategy.reader import read
-from distopt.strategy.schema import BLOCKS
 from distopt.strategy.tree import Node
 
 __all__ = ["convert"]
+
+_FORMATS = (deepspeed, neox, accelerate, huggingface, paddlenlp, paddle)
+# A file of the first format has the marks of the second too.
+_EXTENDS = {neox: deepspeed, paddlenlp: huggingface}
 
 
 def convert(path: str | os.PathLike[str], world_size: int | None = None) -> str:
@@ -29,39 +32,16 @@ def convert(path: str | os.PathLike[str], world_size: int | None = None) -> str:
 
 
 def _format_of(root: Node) -> ModuleType:
-    keys: dict[str, Node] = root.value if isinstance(root.value, dict) else {}
-
-    def signs(library: ModuleType) -> list[str]:
-        return [key for key, node in keys.items() if library.recognises(key.replace("-", "_"), node.value)]
-
-    if signs(accelerate):
-        return accelerate
-    of_deepspeed, of_paddle = signs(deepspeed), signs(paddle)
-    of_trainer = signs(paddlenlp) + signs(huggingface)
-    if of_trainer and all(paddlenlp.shares(key, keys[key].value) for key in of_deepspeed + of_paddle):
-        return (
-            paddlenlp if any(paddlenlp.owns(key, node.value) for key, node in keys.items()) else huggingface
-        )
-    if of_deepspeed and signs(neox):
-        return neox
-    if of_deepspeed and of_paddle:
+    config = root.plain() if isinstance(root.value, dict) else {}
+    marked = [library for library in _FORMATS if library.recognises(config)]
+    found = [library for library in marked if library not in map(_EXTENDS.get, marked)]
+    if len(found) > 1:
+        names = " and of the ".join(library.NAME for library in found)
+        raise StrategyError(f"{root.where}: this has keys of the {names}. Keep the keys of one library.")
+    if not found:
+        formats = "".join(f"\n  {library.NAME}: {library.MARKS}" for library in _FORMATS)
         raise StrategyError(
-            f"{root.where}: {of_deepspeed[0]} is DeepSpeed's key, and {of_paddle[0]} is Paddle's. "
-            "Keep the keys of one library."
+            f"{root.where}: this is not a format that `distopt convert` knows. Write a strategy as "
+            f"docs/strategy.md shows, or give one of these, with such a key at its top level:{formats}"
         )
-    if of_deepspeed:
-        return deepspeed
-    # Paddle has `lars` too, and many trainers have `optimizer`.
-    ours = [key for key in keys if key in BLOCKS and key not in ("optimizer", "lars")]
-    if ours and of_paddle in ([], ["lars"]):
-        raise StrategyError(
-            f"{keys[ours[0]].where}: {ours[0]} is distopt's own key, so this is a strategy already. "
-            "Check it with `distopt explain`, or give another library's config."
-        )
-    if of_paddle:
-        return paddle
-    raise StrategyError(
-        f"{root.where}: this is not a config of DeepSpeed, gpt-neox, Accelerate, Hugging Face's Trainer, "
-        "PaddleNLP or Paddle's fleet. Give a file with a key such as zero_optimization, distributed_type or "
-        "sharding at its top level."
-    )
+    return found[0]

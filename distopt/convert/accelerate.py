@@ -1,18 +1,15 @@
 """The file that `accelerate config` writes for `accelerate launch`, as version 1.16 reads it."""
 
-import os
-from pathlib import Path
 from typing import Any
 
-from distopt.convert import blocks, deepspeed
+from distopt.convert import blocks, deepspeed, fsdp
 from distopt.convert.deepspeed import optimizer, zero
-from distopt.convert.deepspeed.auto import is_auto
 from distopt.convert.deepspeed.precision import named_dtype
-from distopt.convert.draft import Draft, Kind, as_mapping, one_of
-from distopt.fields.values import as_switch, as_whole, as_word, is_off, show
-from distopt.strategy.reader import read
+from distopt.convert.draft import Draft, Kind, as_count
+from distopt.fields.values import as_whole, as_word, is_off, show
 
 NAME = "Accelerate config"
+MARKS = "distributed_type"
 
 _TYPE, _DTYPE, _FILE = "distributed_type", "mixed_precision", "deepspeed_config.deepspeed_config_file"
 # DeepSpeed's keys, and what they are called under `deepspeed_config`.
@@ -23,24 +20,15 @@ _INLINE = {
     "zero_optimization.offload_optimizer": "offload_optimizer_device",
     "zero_optimization.offload_param": "offload_param_device",
 }
-# The ZeRO stage of each of FSDP's ways to shard: by its name, its number, or FSDP2's switch.
-_FSDP_STAGES: dict[Any, int] = {
-    **{"full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3, "hybrid_shard_zero2": 2},
-    **{"1": 3, "2": 2, "3": 0, "4": 3, "5": 2, True: 3, False: 2},
-}
-_HYBRID = ("hybrid_shard", "hybrid_shard_zero2", "4", "5")
+_SIZE = "parallelism_config.parallelism_config_{}_size"
+_DEGREES = tuple(_SIZE.format(kind) for kind in ("tp", "cp", "sp"))
 
-REMARKS = deepspeed.REMARKS | {
+REMARKS = deepspeed.REMARKS | fsdp.REMARKS
+REMARKS |= {
     (Kind.SCRIPT, "Use torch.compile on the model."): "dynamo_config dynamo_backend",
-    (
-        Kind.SCRIPT,
-        "FSDP recomputes activations. " + blocks.RECOMPUTE,
-    ): "fsdp_config.*activation_checkpointing",
-    (Kind.LOST, blocks.WHOLE_MODEL): ("megatron_lm_config parallelism_config"),
-    (Kind.NEEDLESS, "distopt finds the blocks, and saves and loads the shards, by itself."): (
-        "fsdp_config.*wrap* fsdp_config.*prefetch* fsdp_config.*state* fsdp_config.*version "
-        "fsdp_config.*num_params fsdp_config.*orig_params fsdp_config.*loading fsdp_config.*after_forward"
-    ),
+    (Kind.NEEDLESS, "This follows from the number of ranks."): _SIZE.format("dp_*"),
+    (Kind.LOST, blocks.WHOLE_MODEL): "parallelism_config.*_[cs]p_*",
+    (Kind.NEEDLESS, "Accelerate uses this only with mixed_precision: fp8."): "fp8_config",
     (Kind.NEEDLESS, "distopt loads and saves sharded weights by itself."): "deepspeed_config.zero3_*",
     (Kind.NEEDLESS, "This says how to start the ranks, which is still up to your launcher."): (
         "compute_environment num_processes num_machines machine_rank gpu_ids main_* rdzv_* same_network "
@@ -50,8 +38,8 @@ REMARKS = deepspeed.REMARKS | {
 }
 
 
-def recognises(key: str, value: Any) -> bool:
-    return key in (_TYPE, "compute_environment") or (key == "deepspeed_config" and isinstance(value, dict))
+def recognises(config: dict[str, Any]) -> bool:
+    return _TYPE in config or "compute_environment" in config
 
 
 def translate(draft: Draft) -> None:
@@ -60,26 +48,32 @@ def translate(draft: Draft) -> None:
     kind = draft.get(_TYPE, _as_type, "")
     if draft.world_size is None and (ranks := draft.get("num_processes", _as_ranks, None)):
         draft.world_size = ranks
-    for user in ("deepspeed", "fsdp"):
+    for user in ("deepspeed", "fsdp", "megatron_lm"):
         if kind != user:
             text = f"Accelerate uses this only under distributed_type: {user.upper()}."
             draft.note_if_given(Kind.NEEDLESS, f"{user}_config", text)
-    if kind == "deepspeed":
-        draft.note(
-            Kind.NEEDLESS, _TYPE, "distopt takes DeepSpeed's place. Launch with MULTI_GPU or torchrun."
-        )
-        _deepspeed(draft)
-        return
-    if kind == "fsdp":
-        _fsdp(draft)
-    elif kind == "no" or kind.startswith("multi_"):
-        draft.note(Kind.NEEDLESS, _TYPE, "distopt averages the gradients of however many ranks you start.")
+    if kind in ("deepspeed", "fsdp"):
+        draft.note(Kind.NEEDLESS, _TYPE, "distopt takes its place. Launch with MULTI_GPU or torchrun.")
     else:
-        draft.note(Kind.LOST, _TYPE, "distopt does not run on this back end.")
-    _old_fp16_switch(draft)
-    _autocast(draft)
-    blocks.accumulate(draft, "gradient_accumulation_steps")
+        draft.note(Kind.NEEDLESS, _TYPE, "distopt averages the gradients of however many ranks you start.")
+    if kind == "deepspeed":
+        _deepspeed(draft)
+    else:
+        _torch(draft, is_fsdp=kind == "fsdp")
     blocks.point_to_huggingface(draft, _TYPE)
+
+
+def _torch(draft: Draft, is_fsdp: bool) -> None:
+    if is_fsdp:
+        _fsdp(draft)
+    _old_fp16_switch(draft)
+    dtype = named_dtype(draft, _DTYPE)
+    if dtype and is_fsdp:
+        fsdp.mixed_precision(draft, dtype, _DTYPE)
+    elif dtype:
+        blocks.autocast_and_scale(draft, dtype, _DTYPE)
+    blocks.accumulate(draft, "gradient_accumulation_steps")
+    blocks.note_model_parallelism(draft, *_DEGREES)
 
 
 def _old_fp16_switch(draft: Draft) -> None:
@@ -93,8 +87,10 @@ def _old_fp16_switch(draft: Draft) -> None:
 
 def _as_type(value: Any) -> str:
     kind = "no" if value is False else str(as_word(value))
-    if kind not in ("no", "deepspeed", "fsdp", "megatron_lm", "xla", "tpu") and not kind.startswith("multi_"):
-        raise ValueError(f"{show(value)} is not known. Use DEEPSPEED, FSDP, MULTI_GPU, MULTI_CPU or 'NO'.")
+    if kind not in ("no", "deepspeed", "fsdp") and not kind.startswith("multi_"):
+        raise ValueError(
+            f"{show(value)} is not converted. Use DEEPSPEED, FSDP, MULTI_GPU, MULTI_CPU or 'NO'."
+        )
     return kind
 
 
@@ -107,83 +103,39 @@ def _as_ranks(value: Any) -> int | None:
 
 
 def _deepspeed(draft: Draft) -> None:
-    has_file = not is_off(draft.get(_FILE, str, None))
-    if has_file:
-        _include(draft)
-        optimizer.translate(draft)
-    _old_fp16_switch(draft)
-    for key, name in _INLINE.items():
-        inline = f"deepspeed_config.{name}"
-        is_open = not draft.gives(key) or is_auto(draft, key) or is_auto(draft, f"{key}.device")
-        if not has_file:
-            draft.alias(key, inline)
-        elif draft.gives(inline) and not is_open:
-            draft.note(Kind.LOST, inline, "DeepSpeed's own file has this setting too, and decides.")
-        elif draft.gives(inline):
-            draft.note_if_given(Kind.NEEDLESS, key, "The launcher's file fills this in.")
-            draft.alias(key, inline)
-    if has_file:
-        deepspeed.translate_engine(draft, _DTYPE, deepspeed.CLIPS_BY_DEFAULT)
-    else:
+    if is_off(draft.get(_FILE, str, None)):
+        for key, name in _INLINE.items():
+            draft.alias(key, f"deepspeed_config.{name}")
+        _old_fp16_switch(draft)
         clips = "Accelerate then clips at 1.0, or at the Trainer's max_grad_norm. This strategy clips at 1.0."
-        deepspeed.translate_engine(draft, _DTYPE, clips, default_stage=2)
+        deepspeed.translate_engine(draft, _DTYPE, clips, default_stage=2, degrees=_DEGREES)
         if not draft.gives(key := f"{zero.ZERO}.stage"):
             draft.note(Kind.ASSUMED, key, "Accelerate then takes stage 2.")
-    blocks.point_to_huggingface(draft, _TYPE)
-
-
-def _include(draft: Draft) -> None:
-    """Accelerate looks for the file in the folder that it is started from, which may not be this one."""
-    name = draft.get(_FILE, str, "")
-    beside = Path(draft.path).parent
-    places = (Path(os.path.expanduser(name)), beside / name, beside / Path(name).name)
-    path = next((place for place in places if os.path.isfile(place)), None)
-    if path is None:
-        raise draft.error(
-            _FILE,
-            f"DeepSpeed's settings are in {show(name)}, and there is no such file. Run this from the folder "
-            "that you launch from, or convert that file itself.",
-        )
-    config = read(path)
-    keys = config.value if isinstance(config.value, dict) else {}
-    if not any(deepspeed.recognises(key, node.value) for key, node in keys.items()):
-        raise draft.error(_FILE, f"{path} has none of DeepSpeed's keys. Name a DeepSpeed config.")
-    draft.source.value.update(keys)
-    draft.note(Kind.ASSUMED, _FILE, f"This is {os.fspath(path)!a}, whose settings are converted too.")
+        return
+    for name in _INLINE.values():
+        if draft.gives(key := f"deepspeed_config.{name}"):
+            raise draft.error(key, "Accelerate refuses this beside a deepspeed_config_file. Move it there.")
+    config = blocks.named_file(draft, _FILE)
+    if not (isinstance(config.value, dict) and deepspeed.recognises(config.plain())):
+        raise draft.error(_FILE, f"that is no DeepSpeed config. Name a file with {deepspeed.MARKS}.")
+    draft.source.value.update(config.value)
+    draft.note(Kind.NEEDLESS, _FILE, "That file's settings are converted too.")
+    optimizer.translate(draft)
+    _old_fp16_switch(draft)
+    deepspeed.translate_engine(draft, _DTYPE, deepspeed.CLIPS_BY_DEFAULT, degrees=_DEGREES)
 
 
 def _fsdp(draft: Draft) -> None:
-    for name in draft.get("fsdp_config", as_mapping, dict[str, Any]()):
-        if name.isidentifier() and draft.node(full := f"fsdp_config.fsdp_{name}") is None:
-            draft.alias(full, f"fsdp_config.{name}")  # The prefix is optional.
-    keys = [f"fsdp_config.{name}" for name in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")]
-    key = next(filter(draft.gives, keys), keys[0])
-    if stage := draft.get(key, one_of(_FSDP_STAGES), 3):
-        blocks.shard(draft, stage, key, _TYPE)
-        if draft.get(key, str, "").strip().lower() in _HYBRID:
-            _shard_within_machines(draft, key)
-    else:
-        draft.note(Kind.NEEDLESS, key, "Without sharding, FSDP is plain data parallel.")
-    draft.note(Kind.NEEDLESS, _TYPE, "distopt takes FSDP's place. Launch with MULTI_GPU or torchrun.")
-    key = "fsdp_config.fsdp_offload_params"
-    if draft.get(key, as_switch, False):
-        blocks.offload_as_fsdp(draft, key)
-    else:
-        draft.note_off(key)
-
-
-def _shard_within_machines(draft: Draft, key: str) -> None:
+    fsdp.drop_prefixes(draft)
+    key, other = "fsdp_config.sharding_strategy", fsdp.RESHARD
+    if draft.get("fsdp_config.version", as_whole, 1) == 2 or not draft.gives(key):
+        key, other = other, key
+    draft.note_if_given(Kind.NEEDLESS, other, f"This version of FSDP goes by {key.rpartition('.')[2]}.")
     ranks, machines = (draft.get(name, _as_ranks, None) for name in ("num_processes", "num_machines"))
-    if ranks and machines and ranks % machines == 0:
-        blocks.shard_within(draft, ranks // machines, key)
-    else:
-        blocks.note_hybrid_sharding(draft, key)
-
-
-def _autocast(draft: Draft) -> None:
-    draft.expect(_DTYPE)
-    dtype = named_dtype(draft, _DTYPE)
-    if dtype in ("fp16", "bf16"):
-        blocks.autocast(draft, dtype, _DTYPE)
-    if dtype == "fp16":
-        draft.carry("precision.loss_scale", "dynamic", _DTYPE)
+    per_machine = ranks // machines if ranks and machines and ranks % machines == 0 else None
+    fsdp.shard(draft, draft.get(key, fsdp.as_way, "full_shard"), key, per_machine)
+    if draft.has("sharded") and draft.get(_SIZE.format("dp_replicate"), as_count, 1) > 1:
+        # A group is the ranks that have one copy of the model between them.
+        key = _SIZE.format("dp_shard")
+        blocks.shard_within(draft, blocks.ranks_per_model(draft, key, *_DEGREES), key)
+    fsdp.offload_if_on(draft, "fsdp_config.offload_params")

@@ -1,13 +1,16 @@
 """Parts of a strategy, and notes, that more than one format leads to."""
 
 import math
-import re
+import os
+from pathlib import Path
 
 from distopt.convert.draft import Draft, Kind, as_count
-from distopt.fields.values import as_whole
+from distopt.fields.values import as_whole, show
+from distopt.strategy.reader import read
+from distopt.strategy.tree import Node
 
 WHOLE_MODEL = (
-    "Every rank holds and runs the whole model, on micro-batches of its own. To split a model, see "
+    "Every rank runs the whole model, on micro-batches of its own. To split a model, see "
     "docs/large-models.md."
 )
 RECOMPUTE = "Use torch.utils.checkpoint in the model."
@@ -30,21 +33,25 @@ def accumulate(draft: Draft, key: str) -> None:
         draft.note_off(key)
 
 
+def named_file(draft: Draft, key: str) -> Node:
+    """A library looks for the file in the folder that it is started from, which may not be this one."""
+    name = draft.get(key, str, "")
+    beside = Path(draft.path).parent
+    places = (Path(os.path.expanduser(name)), beside / name, beside / Path(name).name)
+    path = next((place for place in places if os.path.isfile(place)), None)
+    if path is None:
+        raise draft.error(
+            key, f"there is no file {show(name)}. Run this from the folder that you launch from."
+        )
+    return read(path)
+
+
 def shard(draft: Draft, stage: int, *keys: str) -> None:
     draft.carry("sharded.stage", stage, *keys)
 
 
-def note_hybrid_sharding(draft: Draft, key: str) -> None:
-    text = (
-        "FSDP then shards only within each machine, and this strategy over all ranks. To do as FSDP, set "
-        "sharded.group_size to the number of ranks on a machine."
-    )
-    draft.note(Kind.LOST, key, text)
-
-
-def offload_as_fsdp(draft: Draft, key: str) -> None:
-    draft.carry("offload", True, key)
-    draft.note(Kind.LOST, key, "`offload` moves the state and the gradients, but not the weights.")
+def shards_weights(draft: Draft) -> bool:
+    return bool(draft.strategy.find(("sharded", "stage")).value == 3)
 
 
 def shard_within(draft: Draft, size: int, key: str) -> None:
@@ -88,11 +95,6 @@ def point_to_huggingface(draft: Draft, key: str) -> None:
         )
 
 
-def is_8bit_adam(name: str) -> bool:
-    """bitsandbytes' classes go by many names, such as Adam8bit, adamw_bnb_8bit and paged_adamw_8bit."""
-    return re.fullmatch(r"(paged|bnb)?adamw?(bnb)?8bit", re.sub(r"[\W_]", "", name)) is not None
-
-
 def store_8_bits(draft: Draft, key: str) -> None:
     draft.carry("precision.state", "int8", key)
     text = "distopt rounds the moments to 8 bits in its own way, so the two runs differ a little."
@@ -116,20 +118,25 @@ def autocast(draft: Draft, dtype: str, key: str) -> None:
     draft.note(Kind.SCRIPT, key, f"{text} Call optimizer.backward(loss)." if dtype == "fp16" else text)
 
 
+def autocast_and_scale(draft: Draft, dtype: str, key: str) -> None:
+    """For fp16, Accelerate takes torch's GradScaler, whose defaults are ours."""
+    autocast(draft, dtype, key)
+    if dtype == "fp16":
+        draft.carry("precision.loss_scale", "dynamic", key)
+
+
 def cast(draft: Draft, dtype: str, key: str) -> None:
     method = "half" if dtype == "fp16" else "bfloat16"
     text = f"Cast the model and its inputs with .{method}(), the model before wrap()."
     draft.note(Kind.SCRIPT, key, f"{text} Call optimizer.backward(loss)." if dtype == "fp16" else text)
 
 
-def point_to_compress(draft: Draft, key: str, part: str, theirs: str) -> None:
+def point_to_compress(draft: Draft, key: str, theirs: str) -> None:
     """`compress` rounds in another way than any of these, so it is the user's choice. Call this last."""
-    rivals = ("precision.reduce_dtype", "local_sgd") if part == "gradients" else ("offload",)
-    text = f"{theirs} The nearest thing here is `compress: {{{part}: int8}}`, which sends 8 bits a number"
-    if draft.strategy.find(("sharded", "stage")).value == 3 and (
-        part == "weights" or draft.has("sharded.group_size")
-    ):
-        text += ", but not under this kind of stage 3"
-    elif rival := next(filter(draft.has, rivals), None):
-        text += f", but does not combine with `{rival}`"
+    if draft.has("local_sgd") or (shards_weights(draft) and draft.has("sharded.group_size")):
+        draft.note(Kind.LOST, key, f"{theirs} This strategy sends every element, in 16 bits or more.")
+        return
+    text = f"{theirs} The nearest thing here is `compress: {{gradients: int8}}`, which sends 8 bits a number"
+    if draft.has("precision.reduce_dtype"):
+        text += ", in place of `precision.reduce_dtype`"
     draft.note(Kind.LOST, key, f"{text}. See docs/stages.md.")

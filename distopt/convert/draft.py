@@ -6,19 +6,20 @@ from enum import Enum
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from distopt.convert.lookalikes import Path, resembles, says_no, values_in
 from distopt.errors import StrategyError
-from distopt.fields.values import SWITCHES, as_whole, as_word, not_a_mapping, show
+from distopt.fields.values import SWITCHES, as_whole, as_word, is_off, not_a_mapping, show
 from distopt.strategy.layers import merge, validate
 from distopt.strategy.problems import report
 from distopt.strategy.tree import Node
 
+Path = tuple[str, ...]
 Value = TypeVar("Value")
 
 
 class Kind(Enum):
     """The headings of the notes, most important first."""
 
+    UNKNOWN = "Unknown"
     LOST = "Not carried over"
     ASSUMED = "Assumed"
     SCRIPT = "For your script to do"
@@ -27,11 +28,18 @@ class Kind(Enum):
 
 Remark = tuple[Kind, str]
 _OFF: Remark = (Kind.NEEDLESS, "Switched off.")
+_EMPTY: Remark = (Kind.ASSUMED, "This is empty, so it counts as not set.")
 _UNKNOWN: Remark = (
-    Kind.LOST,
-    "`distopt convert` does not read this key here. If it matters to your run, see docs/strategy.md for what "
-    "a strategy can set.",
+    Kind.UNKNOWN,
+    "`distopt convert` does not know these keys here, so they have no part in the strategy. Check their "
+    "spelling, and see docs/strategy.md for what a strategy can set.",
 )
+# Globs on the keys by which trainers choose an optimizer or a precision. No format may pass over one.
+_CHOICES = """
+    optim optim_args optim_target_modules optimizer optimizer_name optimizer_type adafactor
+    use_adam_mini use_apollo use_badam use_galore use_muon use_mup
+    amp precision mixed_precision *dtype *fp8 *fp16 *bf16 *float16 fp16_opt_level *_master_weights_and_grads
+"""
 
 
 @dataclass(frozen=True)
@@ -91,9 +99,7 @@ class Draft:
         self.notes: list[Note] = []
         self._accounted: set[Path] = set()
         self._aliases: dict[Path, Path] = {}
-        self._defaulted: list[Path] = []
         self._read: set[Path] = set()
-        self._unknown: set[Path] = set()
 
     def alias(self, key: str, written: str) -> None:
         """From now on, `key` stands for the setting that this config has under another name."""
@@ -117,12 +123,8 @@ class Draft:
         node = self.node(key)
         return node is not None and node.value is not None
 
-    def expect(self, *keys: str) -> None:
-        """Where one of these is missing, a default applies. `finish` then looks for it under other names."""
-        self._defaulted += [self._locate(key) for key in keys if not self.gives(key)]
-
     def get(self, key: str, parse: Callable[[Any], Value], default: Value) -> Value:
-        """A setting's value. One that is left empty has its default, and None stands for no default."""
+        """A setting's value. One that is left empty has its default."""
         path = self._locate(key)
         self._read.add(path)
         for end in range(1, len(path)):
@@ -131,8 +133,6 @@ class Draft:
                 raise self.error(".".join(path[:end]), not_a_mapping(block.plain()))
         node = self.node(key)
         if node is None or node.value is None:
-            if default is not None:
-                self.expect(key)
             return default
         try:
             return parse(node.plain())
@@ -181,31 +181,9 @@ class Draft:
         """
         globs = {glob: remark for remark, words in remarks.items() for glob in words.split()}
         self.notes += self._rest(self.source, (), globs, about_numbers)
-        self._refuse_lookalikes()
         merged = merge([self.strategy])
         if isinstance(problems := validate(merged), list):
             raise report(problems, merged)
-
-    def _refuse_lookalikes(self) -> None:
-        """A default must not stand in for a value that the config has under a key that was not understood."""
-        for note in self.notes:
-            if note.node is None:
-                continue
-            # A block may count as off only because its switch is misspelt, and a key as empty only because
-            # no space follows its colon.
-            seems_off = (note.kind, note.text) == _OFF and isinstance(note.node.value, dict | None)
-            if note.path not in self._unknown and not seems_off:
-                continue
-            for path, node in values_in(note.node, note.path):
-                if node.value is False and path in self._read:
-                    continue
-                value = node.plain()
-                if meant := next((other for other in self._defaulted if resembles(path, value, other)), None):
-                    key = ".".join(meant)
-                    raise StrategyError(
-                        f"{node.where}: {show('.'.join(path))} is not understood, and may be meant as {key}, "
-                        f"which is not set. So that no default takes its place, set {key} or remove this key."
-                    )
 
     def _rest(
         self, block: Node, within: Path, globs: Mapping[str, Remark], about_numbers: Collection[str]
@@ -216,20 +194,25 @@ class Draft:
                 continue
             dotted = ".".join(_renamed(path, {written: key for key, written in self._aliases.items()}))
             remark = next((remark for glob, remark in globs.items() if fnmatchcase(dotted, glob)), None)
-            begun = any(other[: len(path)] == path for other in self._accounted)
+            was_read = any(other[: len(path)] == path for other in self._accounted | self._read)
             known_inside = any(glob.startswith(f"{dotted}.") for glob in globs)
-            if isinstance(node.value, dict) and node.value and (begun or known_inside):
+            if isinstance(node.value, dict) and node.value and (was_read or known_inside):
                 yield from self._rest(node, path, globs, about_numbers)
-            else:
-                kind, text = remark or _UNKNOWN
-                is_switch = remark is not None and text not in about_numbers
-                if remark is None:
-                    self._unknown.add(path)
-                if path in self._defaulted:
-                    kind, text = Kind.ASSUMED, "This is empty, so its default applies."
-                elif _is_off(node.plain(), is_switch) and kind is not Kind.NEEDLESS:
-                    kind, text = _OFF
-                yield Note(kind, path, node, text)
+                continue
+            kind, text = remark or _UNKNOWN
+            off = _is_off(node.plain(), is_switch=text not in about_numbers)
+            is_choice = any(fnmatchcase(dotted.rpartition(".")[2], glob) for glob in _CHOICES.split())
+            if was_read and node.value is None:
+                kind, text = _EMPTY
+            elif off and kind is not Kind.NEEDLESS and (remark or was_read or known_inside or is_choice):
+                kind, text = _OFF
+            elif is_choice and not remark:
+                raise StrategyError(
+                    f"{node.where}: {show('.'.join(path))} chooses an optimizer or a precision, and cannot "
+                    "be carried over. Convert the file without this key, and make that choice in the "
+                    "strategy or in your script."
+                )
+            yield Note(kind, path, node, text)
 
 
 def _as_node(value: Any, where: str) -> Node:
@@ -248,5 +231,6 @@ def as_mapping(value: Any) -> dict[str, Any]:
 
 def _is_off(value: Any, is_switch: bool) -> bool:
     if isinstance(value, dict):
-        return not value or says_no(value.get("enabled", True))
-    return value is None or value is False or value == [] or (is_switch and says_no(value))
+        return not value or _is_off(value.get("enabled", True), is_switch=True)
+    word = str(value).lower()
+    return value in (None, [], "") or value is False or (is_switch and (word == "0" or is_off(word)))

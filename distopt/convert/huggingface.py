@@ -2,34 +2,42 @@
 
 from typing import Any
 
-from distopt.convert import arguments, blocks
+from distopt.convert import arguments, blocks, fsdp
 from distopt.convert.draft import Draft, Kind
-from distopt.fields.values import SWITCHES, show
+from distopt.fields.values import SWITCHES, as_word, show
 
 NAME = "Hugging Face TrainingArguments"
+MARKS = "per_device_train_batch_size"
 
-_SIGNS = ("output_dir", "model_name_or_path", "learning_rate", "max_grad_norm", "fp16_opt_level", "fsdp")
-_STAGES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3, "hybrid_shard_zero2": 2}
-
-REMARKS = arguments.REMARKS | {
-    (Kind.LOST, "These are not converted. For `sharded.blocks` and `reshard`, see docs/large-models.md."): (
-        "fsdp_config"
-    ),
-}
+REMARKS = arguments.REMARKS | fsdp.REMARKS
 
 
-def recognises(key: str, value: Any) -> bool:
-    return key in _SIGNS or key.startswith("per_device_")
+def recognises(config: dict[str, Any]) -> bool:
+    return MARKS in config or "per_device_eval_batch_size" in config
 
 
 def translate(draft: Draft) -> None:
+    if draft.get("deepspeed", bool, False):
+        raise draft.error(
+            "deepspeed",
+            "DeepSpeed's config decides the optimizer and the precision. Convert that file. For the values "
+            'that it has as "auto", convert this one without this key.',
+        )
     arguments.optimizer(draft, "The Trainer")
     arguments.gradients(draft)
+    options: list[str] = draft.get("fsdp", _as_options, [])
+    if options:
+        _fsdp(draft, options)
+    else:
+        for key in ("fsdp", fsdp.BLOCK):
+            draft.note_if_given(Kind.NEEDLESS, key, "FSDP is not used.")
     for dtype in arguments.dtypes(draft):
-        blocks.autocast(draft, dtype, dtype)
-        if dtype == "fp16":
-            draft.carry("precision.loss_scale", "dynamic", dtype)
-    _fsdp(draft)
+        if options:
+            fsdp.mixed_precision(draft, dtype, dtype)
+        else:
+            blocks.autocast_and_scale(draft, dtype, dtype)
+    if draft.get("fp16_opt_level", as_word, None) == "o1":
+        draft.note(Kind.NEEDLESS, "fp16_opt_level", "This level is autocast.")
     keys = ("gradient_accumulation_steps", "learning_rate")
     blocks.point_to_huggingface(draft, next(filter(draft.gives, keys), "optim"))
 
@@ -38,19 +46,21 @@ def _as_options(value: Any) -> list[str]:
     if (switch := SWITCHES.get(str(value).lower())) is not None:
         return ["full_shard"] if switch else []
     words = " ".join(map(str, value if isinstance(value, list) else [value])).lower().split()
-    if not set(words) <= {*_STAGES, "offload", "auto_wrap"}:
+    if not set(words) <= {*fsdp.WAYS, "offload", "auto_wrap"}:
         raise ValueError(f'{show(value)} is not known. Use true, or options as in "full_shard auto_wrap".')
     return words
 
 
-def _fsdp(draft: Draft) -> None:
-    options: list[str] = draft.get("fsdp", _as_options, [])
-    way = next((option for option in options if option in _STAGES), "full_shard")
-    if not options or not _STAGES[way]:
-        draft.note_if_given(Kind.NEEDLESS, "fsdp", "This shards nothing, so it is plain data parallel.")
-        return
-    blocks.shard(draft, _STAGES[way], "fsdp")
-    if way.startswith("hybrid"):
-        blocks.note_hybrid_sharding(draft, "fsdp")
-    if "offload" in options:
-        blocks.offload_as_fsdp(draft, "fsdp")
+def _fsdp(draft: Draft, options: list[str]) -> None:
+    if isinstance(draft.get(fsdp.BLOCK, as_word, None), str):
+        draft.source.value[fsdp.BLOCK] = blocks.named_file(draft, fsdp.BLOCK)
+    fsdp.drop_prefixes(draft)
+    if way := draft.get(fsdp.RESHARD, fsdp.as_way, None):
+        fsdp.shard(draft, way, fsdp.RESHARD)
+        draft.note(Kind.NEEDLESS, "fsdp", "reshard_after_forward says how to shard.")
+    else:
+        fsdp.shard(draft, next((option for option in options if option in fsdp.WAYS), "full_shard"), "fsdp")
+    if draft.gives(key := "fsdp_config.cpu_offload"):
+        fsdp.offload_if_on(draft, key)
+    elif "offload" in options:
+        fsdp.offload(draft, "fsdp")

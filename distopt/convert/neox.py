@@ -8,6 +8,7 @@ from distopt.convert.draft import Draft, Kind, as_mapping, as_name
 from distopt.fields.values import as_switch
 
 NAME = "gpt-neox config"
+MARKS = "num_layers or train_iters, beside a key of DeepSpeed's"
 
 _SIGNS = ("num_layers", "pipe_parallel_size", "train_iters", "lr_decay_style", "use_bnb_optimizer")
 _DEGREES = ("pipe_parallel_size", "model_parallel_size", "context_parallel_size")
@@ -31,15 +32,15 @@ REMARKS = deepspeed.REMARKS | {
 }
 
 
-def recognises(key: str, value: Any) -> bool:
-    return key in _SIGNS
+def recognises(config: dict[str, Any]) -> bool:
+    config = {key.replace("-", "_"): value for key, value in config.items()}
+    return deepspeed.recognises(config) and any(key in _SIGNS for key in config)
 
 
 def translate(draft: Draft) -> None:
     _spellings(draft)
     _optimizer(draft)
-    clips = "gpt-neox then clips at 1.0, and so does this strategy."
-    deepspeed.translate_engine(draft, "precision", clips, degrees=(*_DEGREES, *deepspeed.DEGREES))
+    deepspeed.translate_engine(draft, "precision", deepspeed.CLIPS_BY_DEFAULT, degrees=_DEGREES)
 
 
 def _spellings(draft: Draft) -> None:

@@ -8,10 +8,12 @@ from distopt.convert.draft import Draft, Kind, as_count
 from distopt.fields.values import as_list, as_number, as_switch, as_whole, as_word, show
 
 NAME = "Paddle fleet strategy"
+MARKS = "hybrid_configs, or a flag's options such as sharding_configs"
 
 _CARRIED = ("lars", "lamb", "gradient_merge", "sharding", "localsgd", "amp")
 _OTHERS = ("recompute", "pipeline", "tensor_parallel", "dgc", "adaptive_localsgd", "a_sync", "qat")
-_SIGNS = ("fp16_allreduce", "fuse_grad_size_in_MB", "fuse_all_reduce_ops", "find_unused_parameters")
+_FLAGS = (*_CARRIED, *_OTHERS)
+_SIGNS = (*(f"{flag}_configs" for flag in (*_FLAGS, "hybrid")), "fuse_grad_size_in_MB", "fuse_all_reduce_ops")
 
 REMARKS = {
     (Kind.SCRIPT, blocks.RECOMPUTE): "recompute recompute_configs",
@@ -32,20 +34,24 @@ REMARKS = {
 }
 
 
-def recognises(key: str, value: Any) -> bool:
-    # DeepSpeed has `amp` and `pipeline` too, but as mappings.
-    flag = key in (*_CARRIED, *_OTHERS) and not isinstance(value, dict)
-    return flag or key in _SIGNS or key.endswith("_configs")
+def recognises(config: dict[str, Any]) -> bool:
+    """Many trainers have `amp` or `recompute`, so flags count only in a file that has nothing else."""
+    only_flags = all(
+        key in (*_FLAGS, "fp16_allreduce") and value in (True, False) for key, value in config.items()
+    )
+    return any(key in _SIGNS for key in config) or (bool(config) and only_flags)
 
 
 def translate(draft: Draft) -> None:
-    on = {flag for flag in (*_CARRIED, *_OTHERS) if draft.get(flag, as_switch, False)}
-    for flag in (*_CARRIED, *_OTHERS):
+    on = {flag for flag in _FLAGS if draft.get(flag, as_switch, False)}
+    for flag in _FLAGS:
         if flag not in on:
             draft.note_off(flag)
             draft.note_if_given(Kind.NEEDLESS, f"{flag}_configs", "Its flag is not true, so it is not used.")
     if "sharding" in on:
         _sharding(draft)
+    if "tensor_parallel" in on:
+        blocks.note_model_parallelism(draft, "tensor_parallel_configs.tensor_parallel_degree")
     _hybrid(draft)
     steps = {"lars": _lars, "lamb": _lamb, "gradient_merge": _merge, "localsgd": _local_sgd, "amp": _amp}
     for flag, step in steps.items():
@@ -54,7 +60,7 @@ def translate(draft: Draft) -> None:
     _reduction(draft)
     if "dgc" in on:
         for key in filter(draft.gives, ("dgc", "dgc_configs")):
-            blocks.point_to_compress(draft, key, "gradients", "Paddle sends only the largest elements.")
+            blocks.point_to_compress(draft, key, "Paddle sends only the largest elements.")
 
 
 def _give_way(draft: Draft, flag: str, why: str) -> None:
@@ -72,8 +78,7 @@ def _lars(draft: Draft) -> None:
 
 def _lamb(draft: Draft) -> None:
     if draft.has("lars"):
-        why = "Paddle picks `lars` or `lamb` by the optimizer. For Adam, set lars to false and convert again."
-        return _give_way(draft, "lamb", why)
+        raise draft.error("lamb", "lars is true as well. Keep lamb for Adam, or lars for Momentum.")
     draft.note(Kind.SCRIPT, "lamb", "`lars` over Adam is LAMB: pass torch.optim.Adam to wrap().")
     draft.copy("lars.weight_decay", "lamb_configs.lamb_weight_decay", as_number, 0.01)
     _exclusions(draft, "lamb", "*{}")
@@ -118,7 +123,6 @@ def _sharding(draft: Draft) -> None:
         return
     blocks.shard(draft, stage, stage_key, "sharding")
     if degree is None:
-        draft.expect(key)
         draft.note(
             Kind.ASSUMED,
             key,
@@ -215,7 +219,9 @@ def _reduction(draft: Draft) -> None:
     if draft.get("fp16_allreduce", as_switch, False):
         draft.carry("precision.reduce_dtype", "fp16", "fp16_allreduce")
     key = "fuse_grad_size_in_MB"
-    if (size := draft.get(key, as_number, None)) is not None:
+    if blocks.shards_weights(draft):
+        draft.note_if_given(Kind.NEEDLESS, key, "Under stage 3, a block's gradients travel together.")
+    elif (size := draft.get(key, as_number, None)) is not None:
         draft.carry("bucket_mb", size, key)
     else:
         draft.note(

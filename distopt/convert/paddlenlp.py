@@ -1,23 +1,23 @@
 """The arguments of PaddleNLP's Trainer, as version 3.0 reads them from a file."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
-from distopt.convert import arguments, blocks
+from distopt.convert import arguments, blocks, huggingface
 from distopt.convert.draft import Draft, Kind, one_of
 from distopt.fields.values import SWITCHES, as_number, as_whole, as_word, show
 
 NAME = "PaddleNLP arguments"
+MARKS = "sharding or recompute, beside per_device_train_batch_size"
 
 # What Hugging Face's arguments do not have.
-_OWN = (
-    "*_parallel_degree *_parallel_config *_parallel_size sharding* recompute* amp_* scale_loss offload_optim "
-    "tensorwise_offload_optimizer virtual_pp_degree unified_checkpoint* min_learning_rate continue_training"
-)
+_OWN = """
+    sharding sharding_parallel_degree tensor_parallel_degree pipeline_parallel_degree recompute scale_loss
+    amp_master_grad offload_optim tensorwise_offload_optimizer unified_checkpoint
+"""
 _STAGES = {"stage1": 1, "stage2": 2, "stage3": 3}
 
 REMARKS = arguments.REMARKS | {
-    (Kind.LOST, "Gradients have the type of their weights."): "amp_master_grad",
+    (Kind.NEEDLESS, "With master weights, micro-batches add up in fp32."): "amp_master_grad",
     (Kind.LOST, "torch.autocast has lists of its own."): "amp_custom_*",
     (Kind.NEEDLESS, "This tunes how Paddle moves tensors, which distopt decides by itself."): (
         "*_parallel_config sharding_comm_buffer_size_MB"
@@ -25,22 +25,8 @@ REMARKS = arguments.REMARKS | {
 }
 
 
-def recognises(key: str, value: Any) -> bool:
-    if key == "sharding":  # In a fleet strategy it is a switch.
-        return isinstance(value, str | list) and as_word(str(value)) not in SWITCHES
-    return key.endswith("_parallel_degree")
-
-
-def owns(key: str, value: Any) -> bool:
-    """Whether this tells a file of PaddleNLP's arguments from one of Hugging Face's."""
-    values = {"optim": ("adamw_16bit_moment", "adamw_mini"), "fp16_opt_level": ("O2", "o2")}
-    return value in values.get(key, ()) or any(fnmatchcase(key, glob) for glob in _OWN.split())
-
-
-def shares(key: str, value: Any) -> bool:
-    """Whether PaddleNLP has this key of DeepSpeed's or the fleet's too."""
-    names = ("gradient_accumulation_steps", "fp16", "bf16", "sharding", "recompute")
-    return key.replace("-", "_") in names and not isinstance(value, dict)
+def recognises(config: dict[str, Any]) -> bool:
+    return huggingface.recognises(config) and any(key in config for key in _OWN.split())
 
 
 def translate(draft: Draft) -> None:

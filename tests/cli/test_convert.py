@@ -1,4 +1,4 @@
-"""`distopt convert`. The expected values are those of DeepSpeed 0.20.3's and Paddle 3.3's sources."""
+"""`distopt convert`. The expected values are those of DeepSpeed 0.20's and Paddle's sources."""
 
 import json
 import re
@@ -14,7 +14,9 @@ from distopt.cli import main
 from distopt.strategy.reader import read
 
 LOST, ASSUMED, SCRIPT, NEEDLESS = "Not carried over", "Assumed", "For your script to do", "Not needed"
-NO_CLIP = {"gradient_clipping": 0}
+UNKNOWN = "Unknown"
+DEEPSPEED = {"zero_optimization": {"stage": 0}}
+NO_CLIP = DEEPSPEED | {"gradient_clipping": 0}
 
 
 def invoke(path, *arguments):
@@ -27,9 +29,10 @@ class Converted:
     def __init__(self, folder, text):
         (folder / "out.yaml").write_text(text)
         self.text, self.strategy = text, read(folder / "out.yaml").plain()
-        self.notes = {heading: [] for heading in (LOST, ASSUMED, SCRIPT, NEEDLESS)}
+        self.notes = {heading: [] for heading in (UNKNOWN, LOST, ASSUMED, SCRIPT, NEEDLESS)}
         for heading, body in re.findall(r"^# ([\w ]+):\n((?:#.*\n)+)", text, re.MULTILINE):
             self.notes[heading] = re.findall(r"^#   (\S+) ", body, re.MULTILINE)
+        self.left_out = self.notes[LOST] + self.notes[UNKNOWN]
         origins = re.findall(r"^[^#\n].*  # (.*)$", text, re.MULTILINE)
         self.named = {*", ".join(origins).split(", "), *(key for keys in self.notes.values() for key in keys)}
 
@@ -62,12 +65,13 @@ def scaled(init, interval, **others):
 
 
 MASTERS = {"master_weights": True}
+BF16, FP16 = (MASTERS | {"reduce_dtype": dtype} for dtype in ("bf16", "fp16"))
 SHARDED = {"sharded": {"stage": 1}}
 PADDLE_LARS = {"coeff": 0.001, "weight_decay": 0.0005, "eps": 0, "always_adapt": False}
 PADDLE_SCALE = scaled(32768, 1000, growth_factor=2, backoff_factor=0.8)
 BATCHES = NO_CLIP | {"train_batch_size": 48, "train_micro_batch_size_per_gpu": 4}
 
-# A config, its strategy, and all that is listed as not carried over.
+# A config, its strategy, and all that is listed as not carried over or as unknown.
 CASES = {
     "Adam is AdamW, without torch's decay": (
         optimizer("Adam", lr=1e-5, betas=[0.8, 0.9]),
@@ -80,9 +84,9 @@ CASES = {
         [],
     ),
     "Adam with L2": (
-        optimizer("Adam", adam_w_mode=False, weight_decay=0.1, bias_correction=False),
+        optimizer("Adam", adam_w_mode=False, weight_decay=0.1, bias_correction=True),
         {"optimizer": {"name": "adam", "weight_decay": 0.1}},
-        ["optimizer.params.bias_correction"],
+        [],
     ),
     "SGD": (
         optimizer("SGD", momentum=0.9, nesterov=True, betas=[0.1, 0.2]),
@@ -94,14 +98,13 @@ CASES = {
         {"optimizer": {"name": "adam", "weight_decay": 0.01}, "lars": True},
         ["optimizer.type", "optimizer.params.max_coeff"],
     ),
-    "another optimizer": (optimizer("Lion", lr=0.1), {}, ["optimizer"]),
     "an auto lr never becomes torch's default": (optimizer("AdamW", lr="auto", eps=1e-6), {}, ["optimizer"]),
     "auto": (
         {"gradient_clipping": "auto", "gradient_accumulation_steps": "auto", "fp16": {"enabled": "auto"}},
         {},
         ["gradient_accumulation_steps", "gradient_clipping", "fp16"],
     ),
-    "clipping by default": ({"train_batch_size": 8}, {"clip": {"max_norm": 1}}, []),
+    "clipping by default": ({"train_micro_batch_size_per_gpu": 8}, {"clip": {"max_norm": 1}}, []),
     "accumulation from an unknown world size": (BATCHES, {}, ["gradient_accumulation_steps"]),
     "accumulation by the script": (
         NO_CLIP | {"gradient_accumulation_steps": 4, "managed_gradient_accumulation": False},
@@ -110,44 +113,56 @@ CASES = {
     ),
     "fp16": (
         NO_CLIP | {"fp16": {"enabled": True}},
-        {"precision": MASTERS | scaled(65536, 1000)},
+        {"precision": FP16 | scaled(65536, 1000)},
         ["fp16.hysteresis", "fp16.min_loss_scale"],
     ),
     "fp16 with options": (
         NO_CLIP
         | {"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 5, "hysteresis": 1}},
-        {"precision": MASTERS | scaled(256, 5)},
+        {"precision": FP16 | scaled(256, 5)},
         ["fp16.min_loss_scale"],
     ),
     "a fixed scale": (
         NO_CLIP | {"fp16": {"enabled": True, "loss_scale": 128, "loss_scale_window": 5}},
-        {"precision": MASTERS | {"loss_scale": 128}},
+        {"precision": FP16 | {"loss_scale": 128}},
         [],
     ),
     "bf16 by its old name": (
         NO_CLIP | {"bfloat16": {"enabled": True}, "communication_data_type": "fp32"},
         {"precision": MASTERS},
-        ["communication_data_type"],
+        [],
     ),
     "bf16 is checked for overflow under ZeRO": (
         zero(stage=1) | {"bf16": {"enabled": True}},
-        SHARDED | {"precision": MASTERS, "skip_nonfinite": True},
+        SHARDED | {"precision": BF16, "skip_nonfinite": True},
         [],
     ),
-    "a trainer's decay and dtype": (
-        optimizer("AdamW") | {"weight_decay": 0.1, "precision": "bf16"},
-        {"optimizer": {"name": "adamw", "weight_decay": 0.1}, "precision": MASTERS},
+    "but not under stage 3, which has no buckets either": (
+        zero(stage=3, reduce_bucket_size=2**20) | {"bf16": {"enabled": True}},
+        {"sharded": {"stage": 3}, "precision": BF16},
         [],
     ),
-    "8-bit Adam": (
-        optimizer("Adam8bit", lr=0.1),
-        {"optimizer": {"name": "adamw", "lr": 0.1, "weight_decay": 0}, "precision": {"state": "int8"}},
+    "sums in fp32": (
+        NO_CLIP
+        | {"bf16": {"enabled": True}, "fp32_allreduce": True, "data_types": {"grad_accum_dtype": "fp32"}},
+        {"precision": MASTERS},
         [],
     ),
-    "8-bit AdamW decays": (
-        optimizer("paged_adamw_8bit"),
-        {"optimizer": {"name": "adamw", "weight_decay": 0.01}, "precision": {"state": "int8"}},
+    "bf16 without masters": (
+        NO_CLIP | {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}},
+        {"precision": {"state": "fp32", "reduce_dtype": "bf16"}},
         [],
+    ),
+    "bf16 throughout": (
+        NO_CLIP
+        | {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}},
+        {"precision": {"state": "bf16", "reduce_dtype": "bf16"}},
+        [],
+    ),
+    "DeepSpeed does not read a decay at the top": (
+        optimizer("AdamW") | {"weight_decay": 0.1},
+        {"optimizer": {"name": "adamw", "weight_decay": 0}},
+        ["weight_decay"],
     ),
     "a huge bucket": (zero(stage=1, reduce_bucket_size=5e8), SHARDED, []),
     "offload by its old name": (zero(stage=1, cpu_offload=True), SHARDED | {"offload": True}, []),
@@ -168,7 +183,7 @@ CASES = {
     "buckets count elements": (zero(stage=1, reduce_bucket_size=2**20), SHARDED | {"bucket_mb": 4}, []),
     "buckets of bf16": (
         zero(stage=1, reduce_bucket_size=2**20) | {"bf16": {"enabled": True, "check_grad_overflow": False}},
-        SHARDED | {"bucket_mb": 2, "precision": MASTERS},
+        SHARDED | {"bucket_mb": 2, "precision": BF16},
         [],
     ),
     "stage 3 and offload": (
@@ -186,6 +201,11 @@ CASES = {
         {"sharded": {"stage": 3, "group_size": 4}},
         [],
     ),
+    "offload to no device": (
+        zero(stage=1, offload_optimizer={"devise": "cpu"}),
+        SHARDED,
+        ["zero_optimization.offload_optimizer.devise"],
+    ),
     "misspelt keys": (zero(stage=1, stge=2) | {"fp61": 1}, SHARDED, ["zero_optimization.stge", "fp61"]),
     "lars": ({"lars": True}, {"lars": PADDLE_LARS}, []),
     "lars excludes by substring": (
@@ -198,7 +218,6 @@ CASES = {
         {"lars": {"weight_decay": 0.01, "always_adapt": False, "exclude": ["*.bias"]}},
         [],
     ),
-    "lars and lamb": ({"lars": True, "lamb": True}, {"lars": PADDLE_LARS}, ["lamb"]),
     "options without their flag": ({"lars_configs": {"lars_coeff": 0.1}, "amp": False}, {}, []),
     "gradient_merge": (fleet(gradient_merge={"k_steps": 4}), {"accumulate": {"steps": 4}}, []),
     "sharding": ({"sharding": True}, {"sharded": {"stage": 1, "group_size": 8}}, []),
@@ -255,16 +274,16 @@ def test_what_a_config_becomes(convert, case):
     config, strategy, lost = CASES[case]
     converted = convert(config)
     assert converted.strategy == strategy
-    assert converted.notes[LOST] == lost
+    assert converted.left_out == lost
     assert_all_named(config, converted)
 
 
 @pytest.mark.parametrize(
     ("config", "heading", "key"),
     [
-        ({"train_batch_size": 8}, ASSUMED, "gradient_clipping"),
+        (DEEPSPEED, ASSUMED, "gradient_clipping"),
         (optimizer("Adam"), ASSUMED, "optimizer.params.adam_w_mode"),
-        ({"scheduler": {"type": "WarmupLR"}}, SCRIPT, "scheduler"),
+        (DEEPSPEED | {"scheduler": {"type": "WarmupLR"}}, SCRIPT, "scheduler"),
         (NO_CLIP | {"gradient_allreduce_op": "sum"}, SCRIPT, "gradient_allreduce_op"),
         ({"sharding": True}, ASSUMED, "sharding_configs.sharding_degree"),
         (fleet(gradient_merge={"k_steps": 2, "avg": False}), SCRIPT, "gradient_merge_configs.avg"),
@@ -283,10 +302,8 @@ def test_what_the_user_has_to_know(convert, config, heading, key):
     ("config", "advice"),
     [
         (zero(stage=3, zero_quantized_gradients=True), "`compress: {gradients: int8}`"),
-        (zero(stage=3, zero_quantized_weights=True), "`compress: {weights: int8}`"),
-        (optimizer("OneBitAdam"), "`compress: {gradients: int8}`"),
         ({"dgc": True}, "`compress: {gradients: int8}`"),
-        ({"dgc": True, "fp16_allreduce": True}, "does not combine with `precision.reduce_dtype`"),
+        ({"dgc": True, "fp16_allreduce": True}, "in place of `precision.reduce_dtype`"),
     ],
 )
 def test_what_is_lost_points_to_the_nearest_thing(convert, config, advice):
@@ -295,69 +312,89 @@ def test_what_is_lost_points_to_the_nearest_thing(convert, config, advice):
     assert "compress" not in converted.strategy
 
 
-ADAM = {"optimizer": {"type": "Adam"}}
+@pytest.mark.parametrize(
+    "config",
+    [
+        zero(stage=3, zero_quantized_weights=True),
+        zero(stage=3, zero_quantized_gradients=True, mics_shard_size=2),
+        {"dgc": True, "localsgd": True},
+    ],
+)
+def test_nothing_is_advised_that_would_be_refused(convert, config):
+    converted = convert(config)
+    assert converted.notes[LOST] and "compress" not in converted.text
+
+
+def test_unknown_keys_are_listed_first_whatever_their_values(convert):
+    others = {"max_grad_norm": 0.5, "clip_gradients": False, "ema": {"enabled": False}, "warmup": None}
+    converted = convert(optimizer("Adam", weight_decy=0.1) | {"fp16": {"enable": True}} | others)
+    assert converted.strategy == {"optimizer": {"name": "adamw", "weight_decay": 0}}
+    assert converted.notes[UNKNOWN] == ["optimizer.params.weight_decy", "fp16.enable", *others]
+    assert re.findall(r"^# ([\w ]+):$", converted.text, re.MULTILINE)[0] == UNKNOWN
 
 
 @pytest.mark.parametrize(
-    ("config", "given", "meant"),
+    "text",
     [
-        (optimizer("Adam", weight_decy=0.1), "optimizer.params.weight_decy", "optimizer.params.weight_decay"),
-        (ADAM | {"Weight-Decay": 0.1}, "Weight-Decay", "optimizer.params.weight_decay"),
-        (ADAM | {"weight_decay:0.1": None}, "weight_decay:0.1", "optimizer.params.weight_decay"),
-        (ADAM | {"train": {"wd": 0.1}}, "train.wd", "optimizer.params.weight_decay"),
-        ({"optimizer": {"type": "SGD", "lr": 0.1}}, "optimizer.lr", "optimizer.params.lr"),
-        (optimizer("Adam", beta2=0.95), "optimizer.params.beta2", "optimizer.params.betas"),
-        (ADAM | {"max_grad_norm": 0.5}, "max_grad_norm", "gradient_clipping"),
-        (ADAM | {"zero_optimisation": {"stage": 2}}, "zero_optimisation.stage", "zero_optimization.stage"),
-        (ADAM | {"zero_optimization.stage": 2}, "zero_optimization.stage", "zero_optimization.stage"),
-        ({"fp16": {"enable": True}}, "fp16.enable", "fp16.enabled"),
-        (fleet(lars={"weight_decay": 0.1}), "lars_configs.weight_decay", "lars_configs.lars_weight_decay"),
-        (ADAM | {"num_layers": 2, "clip_grad": 0.5}, "clip_grad", "gradient_clipping"),
-        ({"sharding": "stage1", "lr": 0.1}, "lr", "learning_rate"),
-        *(
-            (ADAM | {key: value}, key, meant)
-            for meant, keys in {
-                "gradient_clipping": "gradient_clip max_norm clip_grads grad_norm_clip maxGradientNorm",
-                "optimizer.params.weight_decay": "decay weight_decay_value adamw_wd l2_reg",
-                "gradient_accumulation_steps": "accum_steps n_accumulate grad_acc",
-                "optimizer.params.lr": "peak_lr init_learning_rate",
-                "optimizer.params.betas": "adamw_beta_2",
-            }.items()
-            for key, value in zip(keys.split(), (2, 0, "1e-2", 0.5, 3), strict=False)
-        ),
-        (ADAM | {"grad_clipping": {"threshold": 2}}, "grad_clipping.threshold", "gradient_clipping"),
-        (ADAM | {"clip_gradients": False}, "clip_gradients", "gradient_clipping"),
-        (fleet(sharding={"degree": 2}), "sharding_configs.degree", "sharding_configs.sharding_degree"),
-        (
-            {"distributed_type": "DEEPSPEED", "deepspeed_config": {"stage": 1}},
-            "deepspeed_config.stage",
-            "deepspeed_config.zero_stage",
-        ),
+        "",
+        "[1]",
+        "lars: true\nsharded: true",
+        "output_dir: out\nlearning_rate: 3e-5\ngradient_accumulation_steps: 4\n"
+        "clip_grad_norm: null\noptimizer: {_component_: torch.optim.AdamW, lr: 3e-5}",
+        "base_model: a\nmicro_batch_size: 2\nlearning_rate: 1e-4\nbf16: true\nfsdp: [full_shard]",
+        "optimizer: {type: AdamW, lr: 1e-4}",
+        "train_batch_size: 16\ngradient_accumulation_steps: 4\nnum_train_epochs: 3",
+        "amp: true\nopt: lamb",
+        "scheduler: cosine\ndataset_configs: [a]",
     ],
 )
-def test_no_default_stands_in_for_a_value_that_was_not_understood(tmp_path, config, given, meant):
+def test_another_format_is_refused_with_those_that_are_known(tmp_path, text):
+    (tmp_path / "in.yaml").write_text(text)
+    result = invoke(tmp_path / "in.yaml")
+    assert result.exit_code == 1 and result.stdout == ""
+    assert "this is not a format that `distopt convert` knows" in result.stderr
+    for name in ("DeepSpeed", "gpt-neox", "Accelerate", "Hugging Face", "PaddleNLP", "Paddle fleet"):
+        assert f"\n  {name} " in result.stderr
+
+
+def assert_fails_at(tmp_path, config, key):
     (tmp_path / "in.json").write_text(json.dumps(config))
     result = invoke(tmp_path / "in.json")
     assert result.exit_code == 1 and result.stdout == ""
-    assert f"in.json:1: '{given}' is not understood, and may be meant as {meant}," in result.stderr
+    assert re.search(rf"in.json:1: '?{key}[':]", result.stderr)
 
 
-def test_a_key_about_something_else_is_listed_as_unread(convert):
-    others = {"lr_decay_rate": 0.5, "decay_steps": 9, "ema": {"decay": 0.99}}
-    others |= {"min_lr": 0, "clip_range": 0.2, "clip_model": "vit", "eval_accumulation_steps": 2}
-    others |= {"rms_norm_eps": 1e-6, "dpo_beta": 0.1, "decoupled_decay": True}
-    converted = convert(ADAM | others)
-    assert converted.notes[LOST] == list(others)
-    assert "does not read this key" in converted.text and "counterpart" not in converted.text
-    assert "clip" in convert({"sharding": "stage1", "lr_decay_style": "cosine"} | others).strategy
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        *((optimizer(kind), "optimizer.type") for kind in ("Lion", "OneBitAdam", "Adam8bit", "cpu_adam")),
+        (DEEPSPEED | {"optimizer": {"name": "Lion"}}, "optimizer.type"),
+        (optimizer("SGD", lr="auto"), "optimizer.params"),
+        (optimizer("Adam", bias_correction=False), "optimizer.params.bias_correction"),
+        (optimizer("Adam", fp32_optimizer_states=False), "optimizer.params.fp32_optimizer_states"),
+        (DEEPSPEED | {"precision": "bf16"}, "precision"),
+        (DEEPSPEED | {"amp": {"enabled": True, "opt_level": "O1"}}, "amp"),
+        (
+            {"fp16": {"enabled": True, "fp16_master_weights_and_grads": True}},
+            "fp16.fp16_master_weights_and_grads",
+        ),
+        (
+            zero(stage=3) | {"bf16": {"enabled": True}, "communication_data_type": "fp32"},
+            "communication_data_type",
+        ),
+        ({"lars": True, "lamb": True}, "lamb"),
+        (fleet(amp={"use_optimizer_fp16": True}), "amp_configs.use_optimizer_fp16"),
+    ],
+)
+def test_an_optimizer_or_a_precision_that_is_not_carried_over_fails(tmp_path, config, key):
+    assert_fails_at(tmp_path, config, key)
 
 
 @pytest.mark.parametrize("off", [0, "0", "false", False])
 def test_a_switch_is_off_however_that_is_written(convert, off):
-    notes = convert({"sharding": "stage1", "recompute": off, "amp_master_grad": off, "seed": 0}).notes
-    assert notes[NEEDLESS] == ["recompute", "amp_master_grad"] and "seed" in notes[SCRIPT]
-    notes = convert(NO_CLIP | {"fp32_allreduce": off, "wandb": {"enabled": off}}).notes
-    assert notes[LOST] == []
+    notes = convert({"per_device_train_batch_size": 1, "recompute": off, "use_muon": off, "seed": 0}).notes
+    assert notes[NEEDLESS] == ["recompute", "use_muon"] and "seed" in notes[SCRIPT]
+    assert convert(NO_CLIP | {"amp": {"enabled": off}, "wandb": {"enabled": off}}).left_out == []
 
 
 def test_the_world_size_settles_accumulation_and_groups(convert):
@@ -378,15 +415,12 @@ def test_nothing_in_a_config_can_end_a_comment(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "in.yaml: this is not a config of DeepSpeed, gpt-neox"),
-        ("[1]", "in.yaml:1: this is not a config"),
-        ("lars: true\nsharded: true", "in.yaml:2: sharded is distopt's own key"),
         (
             '{"zero_optimization": {"overlap_comm": true\n"stage":2}}',
             "in.yaml:2: the text from line 1 runs on",
         ),
-        ("fp16: {}\nlars: true", "fp16 is DeepSpeed's key, and lars is Paddle's"),
-        ("\nfp16: true", "in.yaml:2: fp16: true is not a mapping"),
+        ("zero_optimization: {}\nlars_configs: {}", "keys of the DeepSpeed config and of the Paddle fleet"),
+        ("zero_optimization: {}\nfp16: true", "in.yaml:2: fp16: true is not a mapping"),
         ("fp16: {enabled: true}\nbf16: {enabled: true}", "in.yaml:2: bf16.enabled: fp16 is enabled as well"),
         ("zero_optimization:\n  stage: 4", "in.yaml:2: zero_optimization.stage: 4 is not a stage"),
         ("optimizer:\n  type: Adam\n  params:\n    lr: -1", "in.yaml:4: optimizer.lr: -1.0 is out of"),
@@ -398,13 +432,12 @@ def test_nothing_in_a_config_can_end_a_comment(tmp_path):
             "amp: true\namp_configs:\n  decr_ratio: 2",
             "in.yaml:3: precision.loss_scale.backoff_factor: 2.0 is",
         ),
-        (
-            "optimizer: {type: Adam, params: {weight_decay: 0}}\nweight_decay: 0.1",
-            "in.yaml:2: weight_decay: 0.1 is not the 0.0 of optimizer.params.weight_decay",
-        ),
         ("zero_optimization: {stage: 1, cpu_offload: gpu}", "cpu_offload: 'gpu' is not known"),
-        ("gradient_accumulation_steps: 1e300", "in.yaml:1: gradient_accumulation_steps: 1e+300 is out of"),
-        ("lars: maybe", "in.yaml:1: lars: 'maybe' is neither true nor false"),
+        (
+            "train_micro_batch_size_per_gpu: 1e300",
+            "in.yaml:1: train_micro_batch_size_per_gpu: 1e+300 is out of",
+        ),
+        ("lars: maybe\nlars_configs: {}", "in.yaml:1: lars: 'maybe' is neither true nor false"),
         ("lars: !!python/object:os.system x", "in.yaml:1: the tag"),
         ("lars: true\nlars: false", "in.yaml:2: 'lars' is given twice"),
     ],

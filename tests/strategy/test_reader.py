@@ -204,7 +204,7 @@ def test_refusal_names_the_cause_and_the_line(write, name):
 
 @pytest.mark.parametrize("item", [LONG, {LONG: 1}], ids=["value", "key"])
 def test_a_dict_counts_a_text_each_time_that_it_has_it(item):
-    with pytest.raises(StrategyError, match="the strategy dict: .* over 2,097,152 characters"):
+    with pytest.raises(StrategyError, match=r"the strategy dict: .* over 2,097,152 characters"):
         Strategy({"unshared": [item] * 15_000})
 
 

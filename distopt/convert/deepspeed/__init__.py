@@ -1,21 +1,21 @@
-"""DeepSpeed's JSON config, as version 0.20.3 reads it. gpt-neox and Accelerate build on this."""
+"""DeepSpeed's JSON config, as version 0.20 reads it. gpt-neox and Accelerate build on this."""
 
 from typing import Any
 
 from distopt.convert import blocks
 from distopt.convert.deepspeed import gradients, optimizer, precision, zero
-from distopt.convert.deepspeed.gradients import MICRO, STEPS, TOTAL
+from distopt.convert.deepspeed.gradients import MICRO, TOTAL
 from distopt.convert.deepspeed.zero import ZERO
 from distopt.convert.draft import Draft, Kind
 
 NAME = "DeepSpeed config"
+MARKS = f"{ZERO} or {MICRO}"
 CLIPS_BY_DEFAULT = (
-    "DeepSpeed 0.20.3 then clips at 1.0, and so does this strategy. Earlier versions did not clip: for "
+    "DeepSpeed 0.20 then clips at 1.0, and so does this strategy. Earlier versions did not clip: for "
     "those, remove `clip`."
 )
 
-_SIGNS = (TOTAL, MICRO, STEPS, ZERO, "fp16", "bf16", "bfloat16", "gradient_clipping", "scheduler")
-DEGREES = ("tensor_parallel.autotp_size", "sequence_parallel_size")
+_DEGREES = ("tensor_parallel.autotp_size", "sequence_parallel_size")
 
 
 def _in_zero(keys: str) -> str:
@@ -31,8 +31,6 @@ REMARKS = {
     (Kind.SCRIPT, blocks.RECOMPUTE): "activation_checkpointing",
     (Kind.SCRIPT, "Your DataLoader decides this."): "dataloader_drop_last",
     (Kind.LOST, blocks.WHOLE_MODEL): "pipeline tensor_parallel expert_parallel",
-    (Kind.LOST, precision.AS_THE_WEIGHTS): "fp32_allreduce",
-    (Kind.LOST, "distopt chooses the type in which gradients add up."): "data_types",
     (Kind.LOST, "distopt does not choose batch sizes or stages."): "autotuning elasticity",
     (Kind.LOST, "distopt does not log or profile."): (
         "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers flops_profiler "
@@ -61,24 +59,32 @@ REMARKS = {
 }
 
 
-def recognises(key: str, value: Any) -> bool:
-    return key in _SIGNS or (key == "optimizer" and isinstance(value, dict) and "type" in value)
+def recognises(config: dict[str, Any]) -> bool:
+    """Other trainers have keys such as `optimizer` and `bf16` too, but not with these inside."""
+    inside = {key: set(value) for key, value in config.items() if isinstance(value, dict)}
+    return (
+        ZERO in config
+        or MICRO in config
+        or {TOTAL, "gradient_clipping"} <= config.keys()
+        or inside.get("optimizer") in ({"type"}, {"type", "params"})
+        or any("enabled" in inside.get(key, ()) for key in ("fp16", "bf16", "bfloat16"))
+    )
 
 
 def translate(draft: Draft) -> None:
     optimizer.translate(draft)
-    translate_engine(draft, "precision", CLIPS_BY_DEFAULT)
+    translate_engine(draft, None, CLIPS_BY_DEFAULT)
 
 
 def translate_engine(
     draft: Draft,
-    dtype_key: str,
+    dtype_key: str | None,
     default_clipping: str,
     default_stage: int = 0,
-    degrees: tuple[str, ...] = DEGREES,
+    degrees: tuple[str, ...] = (),
 ) -> None:
     """All but the optimizer. A trainer around DeepSpeed may name the model's dtype under `dtype_key`."""
-    gradients.accumulation(draft, degrees)
+    gradients.accumulation(draft, (*degrees, *_DEGREES))
     gradients.clipping(draft, default_clipping)
     stage = zero.sharding(draft, default_stage)
     dtype = precision.translate(draft, dtype_key)
@@ -86,4 +92,3 @@ def translate_engine(
     zero.buckets(draft, dtype)
     zero.offload(draft)
     zero.quantization(draft, stage)
-    optimizer.note_compression(draft)

@@ -29,7 +29,6 @@ def accumulation(draft: Draft, degrees: tuple[str, ...]) -> None:
     note_model_parallelism(draft, *degrees, same_batch=same_batch)
     if _left_to_the_trainer(draft, STEPS, STEPS):
         return
-    draft.expect(STEPS)
     origin = [STEPS]
     if total and micro and ranks and same_batch and split > 1:
         origin, steps = [TOTAL, MICRO], total // (micro * ranks)

@@ -1,28 +1,39 @@
-"""The `optimizer` block of a DeepSpeed config, and the weight decay that some trainers keep beside it."""
+"""The `optimizer` block of a DeepSpeed config, and the weight decay that gpt-neox keeps beside it."""
 
 from typing import Any
 
-from distopt.convert import blocks
 from distopt.convert.deepspeed.auto import AUTO
 from distopt.convert.draft import Draft, Kind, as_mapping, as_name
-from distopt.fields.values import as_number, as_switch
+from distopt.fields.values import as_number, as_switch, show
 from distopt.strategy.schema import OPTIMIZER_OPTIONS
 
 TYPE, DECAY = "optimizer.type", "weight_decay"
 _PARAMS = "optimizer.params"
-_ONE_BIT = ("onebitadam", "zerooneadam", "onebitlamb")
-# gpt-neox's names for DeepSpeed's Adam on the host, and for torch's Adam.
-_ON_THE_HOST = {"cpu_adam": "adamw", "cpu_torch_adam": "adam"}
+_KINDS = ("adam", "adamw", "adagrad", "sgd", "lamb", "muon")
+# gpt-neox builds DeepSpeed's Adam on the host for both of these.
+_OF_NEOX = ("cpu_adam", "cpu_torch_adam")
+_YOUR_OWN = "Convert the file without `optimizer`, and pass your own to wrap()."
 
 
 def translate(draft: Draft, default_decay: float | None = None) -> None:
-    """`default_decay` is that of a trainer which builds the optimizer itself."""
-    kind = draft.get(TYPE, as_name, "")
-    if kind not in ("lamb", *OPTIMIZER_OPTIONS, *_ON_THE_HOST) and not blocks.is_8bit_adam(kind):
-        text = "Build the optimizer, and pass it to wrap()."
-        if kind:
-            text = f"A strategy builds only Adam, AdamW, Adagrad, SGD, LAMB and Muon. {text}"
-        return _leave_out(draft, Kind.LOST if kind else Kind.SCRIPT, text)
+    """`default_decay` is that of gpt-neox, which builds the optimizer itself."""
+    if not draft.get("optimizer", as_mapping, None):
+        for key in ("optimizer",) if default_decay is None else ("optimizer", DECAY):
+            draft.note(Kind.SCRIPT, key, "Build the optimizer, and pass it to wrap().")
+        return
+    kind = draft.get(TYPE, as_name, None)
+    if kind in _OF_NEOX and default_decay is not None:
+        kind = "adamw"
+    if kind not in _KINDS:
+        text = f"a strategy builds Adam, AdamW, Adagrad, SGD, Lamb and Muon, but not {show(kind)}."
+        raise draft.error(TYPE, f"{text} {_YOUR_OWN}")
+    params: dict[str, Any] = draft.get(_PARAMS, as_mapping, {})
+    if any(value == "auto" or (isinstance(value, list) and "auto" in value) for value in params.values()):
+        if kind not in ("adam", "adamw"):
+            raise draft.error(_PARAMS, f"{AUTO} Write the numbers, and convert again.")
+        text = "Let the Trainer build the optimizer, or pass one to wrap(), or write the numbers and convert"
+        draft.note(Kind.LOST, "optimizer", f"{AUTO} {text} again.")
+        return
     if kind == "lamb":
         draft.carry("lars", True, TYPE)
         draft.note(
@@ -31,35 +42,25 @@ def translate(draft: Draft, default_decay: float | None = None) -> None:
             "`lars` over Adam is LAMB as published. DeepSpeed's also holds the trust ratio between min_coeff "
             "and max_coeff (0.01 and 10), and corrects the bias after the ratio. So the two runs differ.",
         )
-    if blocks.is_8bit_adam(kind):
-        blocks.store_8_bits(draft, TYPE)
-    params: dict[str, Any] = draft.get(_PARAMS, as_mapping, {})
-    if any(value == "auto" or (isinstance(value, list) and "auto" in value) for value in params.values()):
-        text = "Let the Trainer build the optimizer, or pass one to wrap(), or write the numbers and convert"
-        return _leave_out(draft, Kind.LOST, f"{AUTO} {text} again.")
     if kind == "muon":
         return _muon(draft, params)
     name = _name(draft, kind)
     for option in OPTIMIZER_OPTIONS[name]:
         key = f"{_PARAMS}.{option}"
-        if option == DECAY:
-            continue
-        draft.expect(key)
-        if draft.gives(key):
+        if option != DECAY and draft.gives(key):
             draft.carry(f"optimizer.{option}", params[option], key)
-    _decay(draft, kind, name, default_decay)
+    _decay(draft, name, default_decay)
     for option in ("torch_adam", "foreach", "fused"):
         draft.note_if_given(Kind.NEEDLESS, f"{_PARAMS}.{option}", "distopt picks the kernel.")
     key = f"{_PARAMS}.bias_correction"
-    if draft.get(key, as_switch, True):
-        draft.note_if_given(Kind.NEEDLESS, key, "Adam corrects the bias here too.")
-    else:
-        draft.note(
-            Kind.LOST,
-            key,
-            f"Pass distopt.optim.{'LAMB' if kind == 'lamb' else 'FusedAdam'} with bias_correction=False to "
-            f"wrap(), in place of `optimizer`{' and `lars`' if kind == 'lamb' else ''}.",
+    if not draft.get(key, as_switch, True):
+        raise draft.error(
+            key, f"only distopt.optim.FusedAdam and distopt.optim.LAMB have this option. {_YOUR_OWN}"
         )
+    draft.note_if_given(Kind.NEEDLESS, key, "Adam corrects the bias here too.")
+    if not draft.get(key := f"{_PARAMS}.fp32_optimizer_states", as_switch, True):
+        raise draft.error(key, "this is not converted. Remove it, and set `precision.state` in the result.")
+    draft.note_if_given(Kind.NEEDLESS, key, "With master weights, the state is fp32.")
 
 
 def _muon(draft: Draft, params: dict[str, Any]) -> None:
@@ -100,21 +101,10 @@ def _muon(draft: Draft, params: dict[str, Any]) -> None:
     )
 
 
-def note_compression(draft: Draft) -> None:
-    if draft.get(TYPE, as_name, "") in _ONE_BIT:
-        blocks.point_to_compress(draft, TYPE, "gradients", "This optimizer sends 1 bit a number.")
-
-
-def _leave_out(draft: Draft, kind: Kind, text: str) -> None:
-    draft.note(kind, "optimizer", text)
-    draft.note_if_given(kind, DECAY, text)
-
-
 def _name(draft: Draft, kind: str) -> str:
     mode = f"{_PARAMS}.adam_w_mode"
     if kind != "adam":
-        # bitsandbytes decouples the decay in its Adam too.
-        name = "adamw" if blocks.is_8bit_adam(kind) else {"lamb": "adam", **_ON_THE_HOST}.get(kind, kind)
+        name = "adam" if kind == "lamb" else kind
         draft.carry("optimizer.name", name, TYPE)
         if kind == "adamw":
             draft.note_if_given(Kind.NEEDLESS, mode, "DeepSpeed's AdamW ignores this.")
@@ -127,23 +117,16 @@ def _name(draft: Draft, kind: str) -> str:
     return name
 
 
-def _decay(draft: Draft, kind: str, name: str, default: float | None) -> None:
+def _decay(draft: Draft, name: str, default: float | None) -> None:
     target, inner = "optimizer.weight_decay", f"{_PARAMS}.{DECAY}"
-    given = {key: draft.get(key, as_number, 0.0) for key in (inner, DECAY) if draft.gives(key)}
+    keys = (inner,) if default is None else (inner, DECAY)
+    given = {key: draft.get(key, as_number, 0.0) for key in keys if draft.gives(key)}
     if len(set(given.values())) > 1:
         raise draft.error(DECAY, f"{given[DECAY]} is not the {given[inner]} of {inner}. Keep one of the two.")
     if given:
         draft.carry(target, max(given.values()), *given)
-        if default is None and inner not in given:
-            text = "DeepSpeed does not read this key, so your trainer is taken to hand it to the optimizer."
-            draft.note(Kind.ASSUMED, DECAY, text)
-        return
-    key = inner if default is None else DECAY
-    draft.expect(key)
-    if default is not None:
-        draft.carry(target, default, key)
+    elif default is not None:
+        draft.carry(target, default, DECAY)
     elif name == "adamw":
-        # DeepSpeed's own class does not decay by default. torch's and bitsandbytes' AdamW do.
-        of_bitsandbytes = blocks.is_8bit_adam(kind) and "adamw" in kind
-        decays = of_bitsandbytes or draft.get(f"{_PARAMS}.torch_adam", as_switch, False)
-        draft.carry(target, 0.01 if decays else 0, key)
+        # DeepSpeed's own class does not decay by default. torch's AdamW does.
+        draft.carry(target, 0.01 if draft.get(f"{_PARAMS}.torch_adam", as_switch, False) else 0, inner)

@@ -7,7 +7,6 @@ from distopt.convert.deepspeed.auto import AUTO, is_auto
 from distopt.convert.draft import Draft, Kind, as_count, one_of
 from distopt.fields.values import as_number, as_switch, as_whole, as_word, show
 
-AS_THE_WEIGHTS = "Gradients travel in the type of their weights."
 _DTYPES: dict[Any, str] = {
     **dict.fromkeys(("bf16", "bfloat16", "bfp16"), "bf16"),
     **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
@@ -16,12 +15,12 @@ _DTYPES: dict[Any, str] = {
 _SCALING = ("initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
 
 
-def translate(draft: Draft, dtype_key: str) -> str:
+def translate(draft: Draft, dtype_key: str | None) -> str:
     """Returns the dtype of the model. Call it when the sharding is known."""
     bf16 = "bfloat16" if draft.node("bf16") is None and draft.node("bfloat16") is not None else "bf16"
-    named = named_dtype(draft, dtype_key)
+    named = named_dtype(draft, dtype_key) if dtype_key else None
     # The keys that ask for a dtype. gpt-neox's fork of DeepSpeed had bf16 as a `type` of the fp16 block.
-    asked = {dtype_key: named} if named else {}
+    asked = {dtype_key: named} if dtype_key and named else {}
     if _enabled(draft, "fp16", named):
         asked["fp16.enabled"] = draft.get("fp16.type", one_of(_DTYPES), "fp16")
     if _enabled(draft, bf16, named):
@@ -38,26 +37,23 @@ def translate(draft: Draft, dtype_key: str) -> str:
         _fp16(draft, keys)
     elif dtype == "bf16":
         _bf16(draft, bf16, keys)
-    else:
-        draft.expect(dtype_key)
     if _enabled(draft, "torch_autocast", None):
         _autocast(draft)
-    _reduction(draft, dtype)
+    _reduction(draft, dtype, keys)
+    key = "data_types.grad_accum_dtype"
+    if draft.get(key, one_of(_DTYPES), None) and (dtype == "fp32" or draft.has("precision.master_weights")):
+        draft.note(Kind.ASSUMED, key, "Micro-batches add up in fp32.")
     return dtype
 
 
 def named_dtype(draft: Draft, key: str) -> str | None:
     """The 16-bit type that a trainer's own key asks for, if any."""
-    node = draft.node(key)
-    if node is not None and isinstance(node.value, dict):
-        return None
     choices = _DTYPES | {"fp8": "fp8", False: "fp32"}
     if draft.written(key) == "fp16":
         choices[True] = "fp16"
     dtype = draft.get(key, one_of(choices), None)
     if dtype == "fp8":
-        draft.note(Kind.LOST, key, "distopt does not compute in fp8. The rest of such a run is in bf16.")
-        return "bf16"
+        raise draft.error(key, "a strategy cannot ask for fp8. Write bf16, as the rest of such a run has.")
     if dtype in ("fp32", None):
         draft.note_off(key)
         return None
@@ -77,8 +73,10 @@ def _enabled(draft: Draft, block: str, named: str | None) -> bool:
         if draft.gives(key) and not is_auto(draft, key):
             raise draft.error(key, f"this is false, but the trainer asks for {named}. Make the two agree.")
         draft.note_if_given(Kind.NEEDLESS, key, f"The trainer switches {named} on.")
-    else:
+    elif draft.gives(key):
         draft.note_off(block)
+    elif draft.gives(block):
+        draft.note(Kind.ASSUMED, key, "DeepSpeed then leaves the block off.")
     return False
 
 
@@ -118,8 +116,9 @@ def _as_power(value: Any) -> int:
 def _bf16(draft: Draft, block: str, keys: list[str]) -> None:
     narrow = f"{block}.bf16_master_weights_and_grads"
     if draft.get(narrow, as_switch, False):
-        for key in (narrow, *keys[1:]):
-            draft.note(Kind.ASSUMED, key, "There are no master weights, so the state is bf16 as well.")
+        states = f"{block}.bf16_optimizer_states"
+        state = "bf16" if draft.get(states, as_switch, False) else "fp32"
+        draft.carry("precision.state", state, narrow, states, *keys)
     else:
         draft.carry("precision.master_weights", True, *keys)
     blocks.cast(draft, "bf16", keys[0])
@@ -127,14 +126,16 @@ def _bf16(draft: Draft, block: str, keys: list[str]) -> None:
         for key in ("loss_scale", *_SCALING):
             draft.note_if_given(Kind.NEEDLESS, f"fp16.{key}", "bf16 needs no loss scale.")
     check = f"{block}.check_grad_overflow"
-    if not draft.has("sharded"):
-        draft.note_if_given(Kind.NEEDLESS, check, "DeepSpeed checks bf16 gradients only under ZeRO.")
+    if not draft.has("sharded") or blocks.shards_weights(draft):
+        draft.note_if_given(
+            Kind.NEEDLESS, check, "DeepSpeed checks bf16 gradients only under stages 1 and 2."
+        )
     elif draft.get(check, as_switch, True):
         draft.carry("skip_nonfinite", True, check)
         draft.note(
             Kind.ASSUMED,
             check,
-            "An update with an inf or a NaN is skipped, as DeepSpeed 0.20.3 does under ZeRO. Unlike there, "
+            "An update with an inf or a NaN is skipped, as DeepSpeed 0.20 does. Unlike there, "
             "skip_nonfinite.patience of them in a row raise an error.",
         )
 
@@ -154,10 +155,19 @@ def _autocast(draft: Draft) -> None:
         )
 
 
-def _reduction(draft: Draft, dtype: str) -> None:
+def _reduction(draft: Draft, dtype: str, dtype_keys: list[str]) -> None:
+    """Unless told otherwise, DeepSpeed sends gradients in the model's type."""
     key = "communication_data_type"
     sent = draft.get(key, one_of(_DTYPES), dtype)
-    if sent not in (dtype, "fp32"):
-        draft.carry("precision.reduce_dtype", sent, key)
+    if draft.get("fp32_allreduce", as_switch, False) and not draft.gives(key):
+        key, sent = "fp32_allreduce", "fp32"
+    if sent != "fp32":
+        draft.carry("precision.reduce_dtype", sent, *([key] if draft.gives(key) else dtype_keys))
+    elif dtype == "fp32" or (draft.has("precision.master_weights") and not blocks.shards_weights(draft)):
+        draft.note_if_given(Kind.NEEDLESS, key, "The ranks' gradients add up in fp32.")
     else:
-        draft.note_if_given(Kind.NEEDLESS if sent == dtype else Kind.LOST, key, AS_THE_WEIGHTS)
+        raise draft.error(
+            key,
+            f"under stage 3, or without master weights, the ranks' gradients add up in {dtype}. Convert the "
+            "file without this key. For fp32, call fully_shard() yourself, with that reduce_dtype.",
+        )

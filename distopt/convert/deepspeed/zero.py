@@ -36,7 +36,12 @@ def sharding(draft: Draft, default: int) -> int | None:
 
 def buckets(draft: Draft, dtype: str) -> None:
     key = f"{ZERO}.reduce_bucket_size"
-    if not draft.has("sharded") or not draft.gives(key) or is_auto(draft, key):
+    if (
+        not draft.has("sharded")
+        or blocks.shards_weights(draft)
+        or not draft.gives(key)
+        or is_auto(draft, key)
+    ):
         return
     megabytes = draft.get(key, as_count, 1) * (4 if dtype == "fp32" else 2) / 2**20
     if megabytes > _LARGEST_BUCKET_MB:
@@ -53,15 +58,15 @@ def offload(draft: Draft) -> None:
         key = f"{ZERO}.{name}"
         node = draft.node(key)
         if node is None:
-            draft.expect(key)
             continue
         device_key = f"{key}.device" if isinstance(node.value, dict) else key
-        draft.expect(device_key)
         device = draft.get(device_key, devices, None)
-        if device is None:
+        if not draft.gives(device_key):
+            draft.note(Kind.ASSUMED, device_key, "DeepSpeed then offloads nothing.")
+        elif device is None:
             draft.note_off(key)
         elif "param" in name:
-            text = "distopt offloads no weights. If they do not fit on a device, see docs/large-models.md."
+            text = "distopt offloads no weights. Under stage 3, each device keeps its part of them."
             draft.note(Kind.LOST, key, text)
         elif device == "auto":
             draft.note(Kind.LOST, key, f"{AUTO} To keep the state on the host, add `offload: true`.")
@@ -78,8 +83,10 @@ def quantization(draft: Draft, stage: int | None) -> None:
         key = f"{ZERO}.zero_quantized_{part}"
         if not draft.gives(key) or not draft.get(key, as_switch, False):
             continue
-        if stage == 3:
-            blocks.point_to_compress(draft, key, part, f"DeepSpeed quantizes the {part} that it sends.")
+        if stage == 3 and part == "gradients":
+            blocks.point_to_compress(draft, key, "DeepSpeed quantizes the gradients that it sends.")
+        elif stage == 3:
+            draft.note(Kind.LOST, key, "Under stage 3, distopt sends the weights as they are.")
         else:
             text = "DeepSpeed quantizes only under stage 3. To send fewer bits, see docs/stages.md."
             draft.note(Kind.LOST if stage is None else Kind.NEEDLESS, key, text)
