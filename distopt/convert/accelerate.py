@@ -27,7 +27,7 @@ REMARKS = deepspeed.REMARKS | fsdp.REMARKS
 REMARKS |= {
     (Kind.SCRIPT, "Use torch.compile on the model."): "dynamo_config dynamo_backend",
     (Kind.NEEDLESS, "This follows from the number of ranks."): _SIZE.format("dp_*"),
-    (Kind.LOST, blocks.WHOLE_MODEL): "parallelism_config.*_[cs]p_*",
+    (Kind.NEEDLESS, "This tunes a way to split the model."): "parallelism_config.*_[cs]p_*",
     (Kind.NEEDLESS, "Accelerate uses this only with mixed_precision: fp8."): "fp8_config",
     (Kind.NEEDLESS, "distopt loads and saves sharded weights by itself."): "deepspeed_config.zero3_*",
     (Kind.NEEDLESS, "This says how to start the ranks, which is still up to your launcher."): (

@@ -73,7 +73,7 @@ class _Hyperparameters(Block):
     def _is_not_empty(cls, value: Any) -> Any:
         # A template that left `lr:` blank must not train at torch's default rate.
         if value is None:
-            raise ValueError("the value is empty. Fill it in, or remove the key to get the default.")
+            raise ValueError("the value is empty. Fill it in or, if the key has a default, remove it.")
         return value
 
     @field_validator("betas", mode="before")

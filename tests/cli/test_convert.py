@@ -422,6 +422,10 @@ def test_nothing_in_a_config_can_end_a_comment(tmp_path):
         ("zero_optimization: {}\nlars_configs: {}", "keys of the DeepSpeed config and of the Paddle fleet"),
         ("zero_optimization: {}\nfp16: true", "in.yaml:2: fp16: true is not a mapping"),
         ("fp16: {enabled: true}\nbf16: {enabled: true}", "in.yaml:2: bf16.enabled: fp16 is enabled as well"),
+        (
+            "zero_optimization: {}\noptimizer: {params: {}}",
+            "in.yaml:2: optimizer.type: the optimizer needs a type",
+        ),
         ("zero_optimization:\n  stage: 4", "in.yaml:2: zero_optimization.stage: 4 is not a stage"),
         ("optimizer:\n  type: Adam\n  params:\n    lr: -1", "in.yaml:4: optimizer.lr: -1.0 is out of"),
         (

@@ -21,7 +21,9 @@ def translate(draft: Draft, default_decay: float | None = None) -> None:
         for key in ("optimizer",) if default_decay is None else ("optimizer", DECAY):
             draft.note(Kind.SCRIPT, key, "Build the optimizer, and pass it to wrap().")
         return
-    kind = draft.get(TYPE, as_name, None)
+    kind = draft.get(TYPE, as_name, "")
+    if not kind:
+        raise draft.error(TYPE, "the optimizer needs a type. Give one, as in AdamW.")
     if kind in _OF_NEOX and default_decay is not None:
         kind = "adamw"
     if kind not in _KINDS:
