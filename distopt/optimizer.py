@@ -30,8 +30,7 @@ def _retire(optimizer: Optimizer) -> None:
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise DistoptError(
-            "This optimizer was passed to distopt.wrap(), which took over its state. "
-            "Use the one that wrap() returned: optimizer = distopt.wrap(model, optimizer, ...)."
+            "This optimizer was passed to wrap(), which took over its state. Use what wrap() returned."
         )
 
     for name in REPLACED:

@@ -55,8 +55,11 @@ def _not_hidden(module: nn.Module, flatten: bool) -> set[Tensor]:
     """Embeddings, the output head, and whatever is neither a matrix nor a stack of several."""
     others: set[Tensor] = set()
     for name, part in module.named_modules():
-        head = isinstance(part, nn.Linear) and _HEAD.fullmatch(plain_name(name))
-        if head or isinstance(part, nn.Embedding | nn.EmbeddingBag):
+        inner = getattr(
+            part, "base_layer", getattr(part, "original_module", part)
+        )  # Through PEFT's wrappers.
+        head = isinstance(inner, nn.Linear) and _HEAD.fullmatch(plain_name(name))
+        if head or isinstance(inner, nn.Embedding | nn.EmbeddingBag):
             others.update(part.parameters())
         if callable(find := getattr(part, "get_output_embeddings", None)) and isinstance(
             found := find(), nn.Module

@@ -259,9 +259,8 @@ class _Setup:
             return inventory, planner.after_probes(inventory)
 
         inventory, planner = together(control, inspect)
-        require_same_work(
-            control, inventory, f"Build the same model and optimizer on every rank. {layout.PIPELINE}."
-        )
+        hint = f" {layout.PIPELINE}." if Caller.latest == "wrap()" else ""
+        require_same_work(control, inventory, f"Build the same model and optimizer on every rank.{hint}")
         planner = planner.with_all_findings(control, inventory).after_trials(control, inventory)
         return inventory, planner, together(control, lambda: planner.plan(inventory))
 

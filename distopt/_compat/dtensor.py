@@ -108,16 +108,25 @@ class FsdpUnit:
                 yield own._module_info.module, FsdpParam(own)
 
     def around_gradients(
-        self, before: Callable[[], None], after: Callable[[list[Tensor]], None]
+        self, before: Callable[[], None], after: Callable[[list[Tensor], list[Tensor]], None], ranks: int
     ) -> list[Patch]:
-        """FSDP is to call these on the model's stream, whenever it handles some new gradients."""
+        """FSDP is to call these on the model's stream, whenever it handles some new gradients.
+
+        `after` gets all of the parameters, and those that it has just reduced among that many `ranks`.
+        """
 
         def patched(group: Any, original: Callable[..., Any], *args: Any) -> None:
-            whole = (getattr(own, "_unsharded_param", None) for own in group.fsdp_params)
-            if any(param is not None and param.grad is not None for param in whole):
+            used = [
+                own.sharded_param
+                for own in group.fsdp_params
+                if getattr(getattr(own, "_unsharded_param", None), "grad", None) is not None
+            ]
+            if used:
                 before()
             original(*args)
-            after([own.sharded_param for own in group.fsdp_params])
+            paired = group.reduce_grads and not getattr(group, "reduce_scatter_unused_params", False)
+            reduced = used if paired and group.mesh_info.mesh.size() == ranks else []
+            after([own.sharded_param for own in group.fsdp_params], reduced)
 
         return [
             Patch(group, "post_backward", partial(patched, group, group.post_backward))

@@ -22,7 +22,7 @@ from distopt.checkpoint.writer import Parts
 from distopt.kernels.coded import Coded, StateColumn, plain
 from distopt.kernels.compact import GROUP, groups
 from distopt.plan import Spread
-from distopt.runtime import Box, Engine, Frame, ParamState, boxes, digest, fingerprint
+from distopt.runtime import Box, Engine, Frame, ParamState, boxes, digest, fingerprint, unfilled
 
 _OPTIONS = "An option in the optimizer's groups"
 
@@ -49,6 +49,7 @@ class Contents:
     def __init__(self, model: Any, engine: Engine, extra: Any, rank_extra: Any) -> None:
         self.engine, self.names = engine, Names(model, engine).take_groups()
         context, inventory, names = engine.context, engine.inventory, self.names
+        unfilled.require_filled(names.module, names.keys)
         self.rank, self.parts = context.rank, Parts()
         self._loads: dict[Spread | None, list[tuple[int, int]]] = {}
         self._spreads = {name: names.spread(name) for name in names.keys}

@@ -21,7 +21,7 @@ from distopt.checkpoint.places import Location, as_path, medium, new_marker
 from distopt.checkpoint.ranks import Ranks, Task
 from distopt.checkpoint.view import of_rank
 from distopt.errors import CheckpointError
-from distopt.runtime import Engine, Op, cluster, with_own_storage
+from distopt.runtime import Engine, Op, cluster, unfilled, with_own_storage
 from distopt.transport import Control, Group
 
 _TAG, _ALIGNMENT = 50, 64
@@ -80,6 +80,7 @@ def _offers(names: Names, engines: Sequence[Engine], alone: bool) -> dict[str, _
     """As in a script under DDP, buffers are the first rank's. Parameters that differ are all kept."""
     shared = {id(param) for one in engines for param in one.inventory.shared_parameters().values()}
     names.require_values()
+    unfilled.require_filled(names.module, names.keys)
     offers, unknown = {}, {}
     for name in (name for name in names.keys if name not in names.ties and names.value(name) is not None):
         value = names.value(name)

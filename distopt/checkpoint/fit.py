@@ -75,7 +75,10 @@ def _converts(saved: torch.dtype, ours: torch.dtype) -> bool:
 
 def _remedy(names: Names, lacks: Sequence[str], of_hub: bool) -> str:
     if lacks and set(lacks) <= set(getattr(names.module, "_tied_weights_keys", None) or ()):
-        return "If those are tied in the files, call model.tie_weights() first, since to_empty() unties them."
+        return (
+            "If those are tied in the files, call model.tie_weights() right after you build the model, since "
+            "to_empty() and init_empty_weights() untie them."
+        )
     if not of_hub:
         return SAME_BUILD
     return (

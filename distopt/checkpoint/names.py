@@ -34,9 +34,9 @@ def engines_of(model: nn.Module) -> list[Engine]:
 
 def require_wrapped(optimizer: Any) -> Engine:
     if not isinstance(optimizer, DistributedOptimizer):
-        raise CheckpointError(
-            f"The third argument is a {type(optimizer).__name__}. Pass what distopt.wrap() returned."
-        )
+        holds = isinstance(getattr(optimizer, "optimizer", None), DistributedOptimizer)
+        remedy = "its `optimizer`" if holds else "what distopt.wrap() returned"
+        raise CheckpointError(f"The third argument is a {type(optimizer).__name__}. Pass {remedy}.")
     return engine_of(optimizer)
 
 

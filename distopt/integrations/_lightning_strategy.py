@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
+from distopt.checkpoint.names import engines_of
 from distopt.checkpoint.places import as_path
 from distopt.errors import Caller, CheckpointError, DistoptError
 from distopt.integrations import _lightning, _shared, _split
@@ -100,6 +101,10 @@ class TrainerStrategy(DDPStrategy):
             self.model_to_device()
             self.setup_precision_plugin()
             return
+        if trainer.state.fn == "fit" and self._is_sharded:
+            self._finish()
+            for earlier in engines_of(trainer.lightning_module):  # Another Trainer has left it open.
+                earlier.close()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*fit will run with no optimizer")  # The strategy builds one.
             super().setup(trainer)
@@ -193,14 +198,17 @@ class TrainerStrategy(DDPStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """If the weights are sharded, `filepath` becomes a folder."""
-        if not self._is_sharded:
+        is_sharded = self._is_sharded
+        if self.is_global_zero:
+            _split.clear_for(filepath, is_sharded)
+        if not is_sharded:
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
         folder, module = self.broadcast(str(filepath)), self._trainer.lightning_module
         states = zip(self._live, checkpoint.get("optimizer_states", ()), strict=False)
         in_parts: list[Any] = [optimizer for optimizer, state in states if not state]
         for number, optimizer in enumerate(in_parts or [None]):
-            _split.save(f"{folder}/{number}", module, optimizer)
+            _split.replace(f"{folder}/{number}", module, optimizer, self.is_global_zero)
         super().save_checkpoint(checkpoint, f"{folder}/{_split.OTHERS}", storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -223,10 +231,11 @@ class TrainerStrategy(DDPStrategy):
             zip(self._live, checkpoint["optimizer_states"], strict=False)
         ):
             # On resuming, the finetuning callbacks replace the list of groups with a longer one.
-            groups, known = optimizer.param_groups, engine_of(optimizer).inventory.optimizers[0].param_groups
-            optimizer.param_groups = known
-            for group in groups[len(known) :]:
-                optimizer.add_param_group(group)
+            first, *others = engine_of(optimizer).inventory.optimizers
+            if not others:
+                groups, optimizer.param_groups = optimizer.param_groups, first.param_groups
+                for group in groups[len(first.param_groups) :]:
+                    optimizer.add_param_group(group)
             if state:
                 optimizer.load_state_dict(state)
             else:
@@ -238,7 +247,9 @@ class TrainerStrategy(DDPStrategy):
         own = vars(self.lightning_module) if self._is_sharded else {}
         own["cpu"] = lambda: None  # FSDP cannot follow a move, so shards stay where they are.
         try:
-            self._finish()
+            # Sharded weights keep their optimizer until the next fit, so that it can be saved in parts.
+            if self._trainer.interrupted or not self._is_sharded:
+                self._finish()
         finally:
             super().teardown()
             del own["cpu"]
@@ -256,7 +267,7 @@ class TrainerStrategy(DDPStrategy):
                     undo.close()
                 return
             stack.push(undo)
-            for optimizer in self._live:
+            for optimizer in () if self._is_sharded else self._live:
                 self._final_states[optimizer] = optimizer.state_dict()
 
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from distopt._compat.dtensor import is_dtensor
 from distopt.checkpoint import exporting, loading, saving
-from distopt.checkpoint.places import Location, as_path, exists
+from distopt.checkpoint.names import engines_of
+from distopt.checkpoint.places import Location, as_path, exists, is_url, medium
 from distopt.errors import Caller, CheckpointError, StrategyError
 from distopt.integrations import _shared
 from distopt.meta.sharded import shards_weights
@@ -41,11 +42,48 @@ def place(
             "Tensor parallelism has split the model, and the framework would give the ranks of one mesh "
             f"different batches. {_shared.OWN_LOOP}."
         )
+    was_split = layout.is_split(model)
     with Caller.named(call):
         shard_ahead(model, strategy, device, is_called)
+    if layout.is_split(model) and not was_split:
+        model.register_forward_hook(_release)
     tensors = (*model.parameters(), *model.buffers())
     if any(tensor.device.type not in (device.type, "meta") for tensor in tensors):
         model.to(device)
+
+
+@torch.compiler.disable
+def _release(model: nn.Module, *_: object) -> None:
+    """No backward will free what a teacher has gathered, and its user may go on to edit the shards."""
+    if not torch.is_grad_enabled() and not engines_of(model):
+        layout.is_split(model)
+
+
+def remove(*paths: Location) -> None:
+    """What an earlier save has left in another form, and a load would otherwise take for the newest."""
+    for path in (as_path(one, "path") for one in paths):
+        for one in [file for file in path.rglob("*") if file.is_file()] if is_url(path) else ():
+            medium(path).remove(one)
+        if not is_url(path) or path.is_file():
+            medium(path).remove(path)
+
+
+def remove_parts(folder: Location) -> None:
+    remove(as_path(folder, "folder") / _ROOT)
+
+
+def clear_for(path: Location, in_parts: bool) -> None:
+    """Lightning's checkpoint is about to become a folder, or a file again."""
+    own = as_path(path, "path")
+    if (own if in_parts else own / OTHERS).is_file():
+        remove(own)
+
+
+def replace(folder: Location, model: nn.Module, optimizer: DistributedOptimizer | None, first: bool) -> None:
+    """As `save`, into a folder that holds nothing else. One rank is the `first`."""
+    if optimizer is None and first:
+        remove_parts(folder)
+    save(folder, model, optimizer)
 
 
 def holds(folder: Location) -> bool:

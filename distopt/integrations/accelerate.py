@@ -2,8 +2,10 @@
 
 import contextlib
 import math
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -46,15 +48,8 @@ def _are_optimizers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, Optimizer) for item in value)
 
 
-def _load_pairs(folder: Path, pairs: dict[str, tuple[nn.Module, Any]]) -> None:
-    for name, (model, optimizer) in pairs.items():
-        if name == "sharded_0" and not (folder / name).is_dir():  # A run with whole weights has saved it.
-            _split.load(folder / "model.safetensors", model)
-            optimizer.load_state_dict(
-                torch.load(folder / "optimizer.bin", "cpu", weights_only=True, mmap=True)
-            )
-        else:
-            _split.load(folder / name, model, optimizer)
+def _numbered(stem: str, number: int) -> str:
+    return f"{stem}_{number}" if number else stem
 
 
 class _Prepared(AcceleratedOptimizer):
@@ -274,43 +269,69 @@ class DistoptAccelerator(accelerate.Accelerator):
         else:
             super().save_model(model, save_directory, *args, **kwargs)
 
-    @contextlib.contextmanager
-    def _apart(self, sharded: Callable[[nn.Module], bool]) -> Iterator[dict[str, tuple[nn.Module, Any]]]:
-        """Hides those models and their optimizers from Accelerate. Gives them by their folders' names."""
-        before = self._models, self._optimizers
-        optimizers = {f"sharded_{n}": one for n, one in enumerate(self._optimizers) if sharded(one._model)}
-        pairs = {name: (one._model, one.optimizer) for name, one in optimizers.items()}
-        trained = {module for model, _ in pairs.values() for module in model.modules()}
+    def _parts(self, taken: Callable[[str, nn.Module], bool]) -> dict[str, tuple[nn.Module, Any]]:
+        """By their folders' names, the models that are `taken` out of Accelerate's files, with optimizers."""
+        parts = {f"sharded_{n}": (one._model, one.optimizer) for n, one in enumerate(self._optimizers)}
+        parts = {name: pair for name, pair in parts.items() if taken(name, pair[0])}
+        trained = {module for model, _ in parts.values() for module in model.modules()}
         for number, model in enumerate(self._models):
-            if unwrap(model)[0] not in trained and layout.is_split(model):
-                pairs[f"sharded_model_{number}"] = model, None
-        self._models = [
-            one for one in self._models if unwrap(one)[0] not in trained and not layout.is_split(one)
-        ]
-        self._optimizers = [one for one in self._optimizers if one not in optimizers.values()]
+            if unwrap(model)[0] not in trained and taken(name := f"sharded_model_{number}", model):
+                parts[name] = model, None
+        return parts
+
+    def _others(self, parts: dict[str, tuple[nn.Module, Any]]) -> tuple[list[nn.Module], list[_Prepared]]:
+        """Those that Accelerate's files have, in their order."""
+        modules = {module for model, _ in parts.values() for module in model.modules()}
+        optimizers = [optimizer for _, optimizer in parts.values()]
+        models = [one for one in self._models if unwrap(one)[0] not in modules]
+        return models, [one for one in self._optimizers if one.optimizer not in optimizers]
+
+    @contextlib.contextmanager
+    def _showing(self, models: list[nn.Module], optimizers: list[_Prepared]) -> Iterator[None]:
+        before, self._models, self._optimizers = (self._models, self._optimizers), models, optimizers
         try:
-            yield pairs
+            yield
         finally:
             self._models, self._optimizers = before
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """As Accelerate's. If the weights are sharded, it is collective, and each rank writes its part."""
-        with self._apart(self._is_sharded) as pairs:
-            folder = super().save_state(*args, **kwargs)
-        for name, (model, optimizer) in pairs.items():
-            _split.save(Path(folder, name), model, optimizer)
+        parts = self._parts(lambda _, model: layout.is_split(model))
+        with self._showing(*self._others(parts)):
+            folder = Path(super().save_state(*args, **kwargs))
+        for name, (model, optimizer) in parts.items():
+            _split.save(folder / name, model, optimizer)
+        if self.is_main_process:
+            ours = (path for path in folder.iterdir() if re.fullmatch(r"sharded_(model_)?\d+", path.name))
+            _split.remove(*(path for path in ours if path.name not in parts))
         return folder
 
     def load_state(
         self, input_dir: Any = None, *args: Any, map_location: str | None = None, **kwargs: Any
     ) -> None:
-        in_parts = input_dir is not None and Path(input_dir, "sharded_0").expanduser().is_dir()
-        with self._apart(lambda model: in_parts or self._is_sharded(model)) as pairs:
-            hook = self.register_load_state_pre_hook(lambda _, folder: _load_pairs(Path(folder), pairs))
-            try:  # On the host by default, since a device may have room for its shard only.
-                super().load_state(input_dir, *args, map_location=map_location or "cpu", **kwargs)
-            finally:
-                hook.remove()
+        """The state goes through the host by default, since a device may have room for its shard only."""
+        load = partial(super().load_state, input_dir, *args, map_location=map_location or "cpu", **kwargs)
+        folder = Path(input_dir).expanduser() if input_dir else self._newest_state()
+        parts = self._parts(lambda name, _: folder is not None and (folder / name).is_dir())
+        models, optimizers = self._others(parts)
+        if folder is None or not (parts or any(map(layout.is_split, models))):
+            load()
+            return
+        with self._showing([], []):
+            load()
+        for name, (model, optimizer) in parts.items():
+            _split.load(folder / name, model, optimizer)
+        for number, model in enumerate(models):
+            _split.load(folder / f"{_numbered('model', number)}.safetensors", model)
+        for number, prepared in enumerate(optimizers):
+            file = folder / f"{_numbered('optimizer', number)}.bin"
+            prepared.load_state_dict(torch.load(file, "cpu", weights_only=True, mmap=True))
+
+    def _newest_state(self) -> Path | None:
+        """The one that Accelerate's automatic naming would load."""
+        automatic = self.project_configuration.automatic_checkpoint_naming
+        found = Path(self.project_dir, "checkpoints").glob("checkpoint_*") if automatic else ()
+        return max(found, key=lambda path: int(path.name.rpartition("_")[2]), default=None)
 
     def _synchronize(self) -> None:
         for prepared in self._optimizers:

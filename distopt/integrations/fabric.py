@@ -198,7 +198,10 @@ class DistoptStrategy(DDPStrategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         """If a module's weights are sharded, `path` becomes a folder."""
-        if not (sharded := self._sharded_in(state)):
+        sharded = self._sharded_in(state)
+        if self.is_global_zero:
+            _split.clear_for(path, bool(sharded))
+        if not sharded:
             super().save_checkpoint(path, state, storage_options, filter)
             return
         folder, pairs = self.broadcast(str(path)), self._pairs(state, sharded)
@@ -208,24 +211,31 @@ class DistoptStrategy(DDPStrategy):
                 "use distopt.save(frozen=False)."
             )
         for name, (key, optimizer) in pairs.items():
-            _split.save(f"{folder}/{name}", state[key], optimizer)
+            _split.replace(f"{folder}/{name}", state[key], optimizer, self.is_global_zero)
         others = {key: value for key, value in state.items() if key not in (*pairs, *sharded)}
-        others[_FOLDERS] = {key: name for name, (key, _) in pairs.items()}
+        others[_FOLDERS] = {name: key for name, (key, _) in pairs.items()}
         super().save_checkpoint(f"{folder}/{_split.OTHERS}", others, storage_options, filter)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
     ) -> Any:
-        if not (isinstance(state, dict) and state and as_path(path, "path").is_dir()):
+        if not as_path(path, "path").is_dir():
             return super().load_checkpoint(path, state, strict, weights_only)
+        if not (isinstance(state, dict) and state):
+            raise CheckpointError(f"{path} has sharded weights. Pass fabric.load() a dict of what to fill.")
         file = f"{path}/{_split.OTHERS}"
         folders = super().load_checkpoint(file, None, strict, weights_only)[_FOLDERS]
-        sharded = [key for key in folders if key in state]
-        pairs = self._pairs(state, sharded)
+        of_modules = {key: name for name, key in folders.items() if key in state}
+        pairs = self._pairs(state, sharded := list(of_modules))
         for name, (key, optimizer) in pairs.items():
-            _split.load(
-                f"{path}/{folders[key] if optimizer is None else name}", state[key], optimizer, strict
-            )
+            if name in folders:
+                _split.load(f"{path}/{name}", state[key], optimizer, strict)
+            elif optimizer is None or not strict:
+                _split.load(f"{path}/{of_modules[key]}", state[key], None, strict)
+            else:
+                raise CheckpointError(
+                    f"{path} was saved without {name!r}. Leave that out, or pass strict=False."
+                )
         others = {key: value for key, value in state.items() if key not in (*pairs, *sharded)} | {
             _FOLDERS: None
         }

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
@@ -38,7 +39,7 @@ _OVERRIDDEN = (
     "_save_optimizer_and_scheduler",
 )
 
-_WEIGHTS = shutil.ignore_patterns("*.safetensors", "*.index.json", "pytorch_model*.bin")
+_WEIGHTS = ("*.safetensors", "*.index.json", "pytorch_model*.bin")
 
 
 def _load_adapter(model: Any, folder: str) -> None:
@@ -94,7 +95,7 @@ class DistoptTrainer(transformers.Trainer):
         """A model that is to be sharded waits where it is, unless it has yet to be filled."""
         if not self.accelerator._is_sharded(model):
             super()._move_model_to_device(model, device)
-        elif any(param.is_meta for param in model.parameters()):
+        elif any(gather_object([any(param.is_meta for param in model.parameters())])):
             _split.place(model, self.accelerator._strategy, device, "DistoptTrainer()")
 
     def _builds_muon(self) -> bool:
@@ -147,6 +148,11 @@ class DistoptTrainer(transformers.Trainer):
                 "The `optim` of TrainingArguments updates from hooks of its own, before gradients are "
                 "averaged. Choose another; `overlap: true` updates during backward too."
             )
+        if (args.bf16_full_eval or args.fp16_full_eval) and _split.asks_for_it(self._strategy):
+            raise StrategyError(
+                "bf16_full_eval and fp16_full_eval cast the model, which FSDP cannot follow. Set `bf16` or "
+                "`fp16` in their place."
+            )
         _shared.require_clipping_fits(chain, "max_grad_norm", args.max_grad_norm)
         saves_on_signal = getattr(args, "enable_jit_checkpoint", False)  # New in transformers 5.
         if saves_on_signal and chain.policy.schedule.fixed_in_backward:
@@ -178,7 +184,15 @@ class DistoptTrainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """As the Trainer's. If the weights are sharded, call it on every rank."""
         args, folder = self.args, Path(output_dir or self.args.output_dir or ".")
-        if not layout.is_split(self.model):
+        is_split = layout.is_split(self.model)
+        if self._checkpointing and args.should_save:  # An earlier run may have used this folder.
+            if args.save_only_model or not is_split:
+                _split.remove_parts(folder)
+            if is_split:
+                _split.remove(
+                    *(path for pattern in (*_WEIGHTS, OPTIMIZER_NAME) for path in folder.glob(pattern))
+                )
+        if not is_split:
             super().save_model(output_dir, _internal_call)
             return
         saves = args.should_save or getattr(self, "is_distributed_loading_by_transformers", False)
@@ -191,15 +205,21 @@ class DistoptTrainer(transformers.Trainer):
                 if saves:
                     self._save(others, state_dict={})
                 if args.should_save:
-                    shutil.copytree(others, folder, ignore=_WEIGHTS, dirs_exist_ok=True)
+                    shutil.copytree(
+                        others, folder, ignore=shutil.ignore_patterns(*_WEIGHTS), dirs_exist_ok=True
+                    )
             if not self._checkpointing or args.save_only_model or args.push_to_hub:
                 _split.save(folder, self.model, None)
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
     def _is_of_an_adapter(self) -> Callable[[str], bool]:
-        trained = {plain_name(name) for name, one in self.model.named_parameters() if one.requires_grad}
-        return lambda name: name in trained or not self.model.peft_config.keys().isdisjoint(name.split("."))
+        """PEFT also saves embeddings, if it finds that they were resized."""
+        ends = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+        tables = {param for end in ends if end is not None for param in end.parameters()}
+        named = self.model.named_parameters(remove_duplicate=False)
+        wanted = {plain_name(name) for name, one in named if one.requires_grad or one in tables}
+        return lambda name: name in wanted or not self.model.peft_config.keys().isdisjoint(name.split("."))
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._checkpointing = True
@@ -233,8 +253,8 @@ class DistoptTrainer(transformers.Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        if layout.is_split(self.model):
-            self._load_weights(str(self.state.best_model_checkpoint))
+        if _split.holds(best := str(self.state.best_model_checkpoint)) or layout.is_split(self.model):
+            self._load_weights(best)
         else:
             super()._load_best_model()
 

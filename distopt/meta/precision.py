@@ -189,7 +189,8 @@ class Precision(Stage[PrecisionBlock]):
             raise DistoptError(
                 f"`precision.loss_scale` is on, but {problem}. Call optimizer.backward(loss) once for each "
                 "micro-batch, with all terms of its loss added up. If you divide the loss by a number of "
-                "micro-batches, stop doing so: optimizer.backward() takes their mean."
+                "micro-batches, stop doing so: optimizer.backward() takes their mean. In a pipeline, train "
+                "only with the schedule that was passed to wrap()."
             )
 
     def before_update(self, gradient: Gradient) -> None:

@@ -248,6 +248,8 @@ class Plan:
             senders = self._ownership.size - (bucket.spread.count if bucket.spread else 1)
             ddp += 2 * senders * self._numel(bucket) * ITEM_BYTES[bucket.dtype]
         if not ddp:
+            if self._policy.split.fsdp:
+                return "Traffic: FSDP sends the weights and the gradients, which these figures leave out."
             where = ", but in the model itself" if self._policy.split else ""
             return f"Traffic: no dense gradients travel{where}."
         text = f"Traffic: {sum(self.sent_bytes) / ddp:.2f} times that of DDP."

@@ -42,7 +42,7 @@ from distopt.runtime.core.progress import StepResult
 from distopt.runtime.core.sharing import Sharing, plain_name
 from distopt.runtime.core.tensors import digest, fingerprint, plain_parts, with_own_storage
 from distopt.runtime.engine import Engine
-from distopt.runtime.setup import blocks, cluster, layout, stages, weight_sharding
+from distopt.runtime.setup import blocks, cluster, layout, stages, unfilled, weight_sharding
 from distopt.runtime.setup.inventory import Inventory, named_parameters, unwrap
 from distopt.runtime.setup.planner import Planner, make_planner
 from distopt.runtime.setup.same_work import Source, agree_on_strategy, require_same_work
@@ -59,7 +59,7 @@ __all__ = [  # noqa: RUF022
     "CommHook", "Inventory", "Planner", "RankContext", "Source", "REPLACED", "agree_on_strategy",
     "cluster", "has_foreign_hook", "make_planner", "require_same_work", "together",
     "Pipe", "Sharing", "Stages", "blocks", "layout", "plain_name", "require_same",
-    "stages", "weight_sharding",
+    "stages", "unfilled", "weight_sharding",
     # The layout of a saved state.
     "Box", "Frame", "Shard", "MOMENTUM", "PROGRESS", "SAME_BUILD", "SHARD", "boxes", "loose_state",
     "whole_entry",

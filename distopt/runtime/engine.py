@@ -22,6 +22,7 @@ from distopt.runtime.backward.ddp_hook import CommHook, DDPHooks
 from distopt.runtime.backward.fsdp_links import FsdpLinks
 from distopt.runtime.backward.grad_requests import GradRequests
 from distopt.runtime.backward.hooks import FsdpHooks, Hooks, ModuleHooks, weighted_backward
+from distopt.runtime.backward.unit_order import UnitOrder
 from distopt.runtime.buckets import replicas
 from distopt.runtime.buckets.bucket import OptimizedBucket
 from distopt.runtime.core.agreement import together
@@ -114,7 +115,8 @@ class Engine:
         self._buffers.window, wholes = window, Wholes(window)
         self._stepper = stepper = Stepper(window, inventory, self._buffers)
         self.state = self._dicts.state = OptimizerState(window, inventory)
-        sections = (
+        self._order = UnitOrder(inventory.params)
+        sections: tuple[Any, ...] = (
             partial(agreement.consumed_section, window),
             stepper.section,
             partial(agreement.kept_section, window),
@@ -122,6 +124,7 @@ class Engine:
             stepper.drift.section,
             wholes.section,
             self.notices.section,
+            *[self._order.section] * bool(inventory.layout.units),
         )
         flush, ddp = self._dicts.flush, inventory.ddp is not None
         self._coordinator = Coordinator(window, stepper, wholes, sections, flush, ddp)
@@ -136,7 +139,7 @@ class Engine:
         if ddp := self.inventory.ddp:
             self._hooks = DDPHooks(self._backward, ddp, self._comm_hook)
         elif units := self.inventory.layout.units:
-            self._hooks = FsdpHooks(self._backward, units)
+            self._hooks = FsdpHooks(self._backward, units, self._order)
         else:
             self._hooks = ModuleHooks(self._backward)
         if self.context.pipe is not None:

@@ -283,7 +283,7 @@ def test_the_strategy_builds_the_optimizer():
 
 
 @on_ranks(2)
-def test_it_builds_muon_too():
+def test_it_builds_muon_too_and_resumes(tmp_path):
     block = {
         "optimizer": {"name": "muon", "lr": 0.02, "ns_dtype": "fp64", "rest": {"name": "sgd", "lr": 0.05}}
     }
@@ -296,7 +296,11 @@ def test_it_builds_muon_too():
                 distopt.optim.Muon(muon, lr=0.02, ns_dtype=torch.float64), torch.optim.SGD(rest, lr=0.05)
             )
 
-    assert_same_weights(fitted(STAGE_2 | block, Bare()), fitted(None, ByHand()))
+    expected = fitted(None, ByHand(), max_epochs=2)
+    (trainer := trainer_for(STAGE_2 | block, max_epochs=1)).fit(Bare())
+    trainer.save_checkpoint(tmp_path / "first.ckpt")
+    trainer_for(STAGE_2 | block, max_epochs=2).fit(resumed := Bare(), ckpt_path=tmp_path / "first.ckpt")
+    assert_same_weights(resumed, expected)
 
 
 @on_ranks(2)

@@ -15,7 +15,7 @@ from tests.integrations.huggingface import ZERO3, examples, tiny_model, weights_
 from tests.integrations.lightning_runs import trainer_for
 from tests.integrations.test_fabric import launched
 from tests.ranks import on_ranks, rank, run, world
-from tests.runtime.oracle import FAST
+from tests.runtime.oracle import FAST, everyones
 from tests.split.layouts import mesh
 
 TOKENS = torch.stack([example["input_ids"] for example in examples(24)])
@@ -113,3 +113,29 @@ def test_fabric_shards_a_module_before_it_has_an_optimizer(tmp_path):
     assert isinstance(model.module, FSDPModule) and optimizer.last_step.applied
     with pytest.raises(distopt.CheckpointError, match="`filter` cannot apply to 'model'"):
         fabric.save(tmp_path, {"model": model}, filter={"model": lambda name, value: True})
+
+
+@on_ranks(2)
+def test_a_save_replaces_an_earlier_one_of_any_form(tmp_path):
+    path = everyones(tmp_path)[0] / "last.ckpt"
+    for strategy, epochs, only_weights in (
+        (FAST, 1, False),
+        (ZERO3, 2, False),
+        (ZERO3, 1, True),
+        (FAST, 2, False),
+    ):
+        (trainer := trainer_for(strategy, max_epochs=epochs)).fit(module := Llama())
+        trainer.save_checkpoint(path, weights_only=only_weights)
+        assert (path / "0/distopt").is_dir() == (strategy == ZERO3 and not only_weights)
+        trainer_for(FAST, limit_val_batches=1).validate(other := Llama(), ckpt_path=path, verbose=False)
+        torch.testing.assert_close(weights_of(other), weights_of(module), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_fabric_loads_no_optimizer_that_the_newest_save_lacks(tmp_path):
+    fabric, module, path = launched(ZERO3), tiny_model(layers=2), everyones(tmp_path)[0] / "last"
+    state = dict(zip(("model", "optimizer"), fabric.setup(module, adamw(module.parameters())), strict=True))
+    fabric.save(path, state)
+    fabric.save(path, {"model": state["model"]})
+    with pytest.raises(distopt.CheckpointError, match="without 'optimizer'"):
+        fabric.load(path, state)

@@ -1,5 +1,6 @@
 """A tied Llama under `zero3` equals the stock run of the Trainer and Accelerate, and resumes elsewhere."""
 
+import contextlib
 import json
 from functools import partial
 
@@ -170,3 +171,67 @@ def test_accelerate_trains_saves_and_resumes(tmp_path):
         torch.testing.assert_close((weights, moments), expected, rtol=1e-4, atol=1e-4)
         if ranks == 2:
             result.assert_close(end, 1e-4)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("order", [(ZERO3, {}), ({}, ZERO3)], ids=["sharded first", "whole first"])
+@in_launch
+def test_the_newest_state_in_a_folder_wins_whatever_its_form_and_a_teacher_comes_along(order, tmp_path):
+    def started(strategy, epochs):
+        loop = Loop(strategy, adam=True, model=llama())
+        teacher = loop.accelerator.prepare(tiny_model().requires_grad_(False))
+        for param in teacher.parameters():
+            param.data.fill_(epochs)
+        loop.run(epochs)
+        return loop, teacher
+
+    folder = everyones(tmp_path)[0]
+    for epochs, strategy in enumerate(order, 1):
+        loop, teacher = started(strategy, epochs)
+        loop.accelerator.save_state(folder)
+        barrier()
+    expected = weights_of(loop.plain), weights_of(teacher)
+    loop, teacher = started(order[0], 0)
+    loop.accelerator.load_state(folder)
+    torch.testing.assert_close((weights_of(loop.plain), weights_of(teacher)), expected, rtol=0, atol=0)
+
+
+@on_ranks(2)
+@in_launch
+def test_a_trainers_checkpoint_keeps_nothing_of_an_earlier_run_in_its_folder(tmp_path):
+    folder = everyones(tmp_path)[0]
+    for strategy in ({}, ZERO3, {}):
+        train(trainer(folder, strategy, llama(), save_strategy="steps", save_steps=2, max_steps=2))
+        barrier()
+        files = {path.name for path in (folder / "checkpoint-2").iterdir()}
+        expected = {"distopt"} if strategy else {"optimizer.pt", "model.safetensors"}
+        assert files & {"distopt", "optimizer.pt", "model.safetensors"} == expected
+        barrier()
+
+
+@on_ranks(2)
+@in_launch
+def test_all_ranks_shard_at_once_if_only_the_first_has_values(tmp_path):
+    with init_empty_weights() if rank() else contextlib.nullcontext():
+        model = llama()
+    model.tie_weights()
+    ours = trainer(tmp_path, ZERO3, model)
+    assert isinstance(model, FSDPModule)
+    train(ours).assert_close(train(trainer(tmp_path, STOCK, llama())))
+
+
+@on_ranks(2)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@in_launch
+def test_an_adapter_is_saved_with_the_embeddings_that_peft_wants(tmp_path):
+    import peft
+
+    folder = everyones(tmp_path)[0]
+    for name, strategy in ("stock", STOCK), ("ours", ZERO3):
+        model = peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"]))
+        train(one := trainer(folder / name, strategy, model, max_steps=1, label_names=["labels"]))
+        one.save_model(folder / name)
+        barrier()
+    ours, stock = (peft.load_peft_weights(str(folder / name)) for name in ("ours", "stock"))
+    assert any("base_layer" in name for name in stock)
+    torch.testing.assert_close(ours, stock, rtol=2e-4, atol=2e-4)

@@ -125,6 +125,7 @@ def test_all_weights_train_under_stage_3_beside_a_reference_model(kind, tmp_path
     columns, options, parts = {"text": slice(8)}, {}, {}
     if kind == "DPO":
         columns = {"prompt": slice(2), "chosen": slice(2, 5), "rejected": slice(5, 8)}
+        options = {"sync_ref_model": True, "ref_model_sync_steps": 1}
     elif kind == "GRPO":  # The answers end at different lengths.
         columns, parts = {"prompt": slice(3)}, {"reward_funcs": long_answers}
         options = {"num_generations": 2, "max_completion_length": 12, "beta": 0.1}

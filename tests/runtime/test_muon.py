@@ -223,3 +223,15 @@ def test_a_7b_llama_is_dealt_evenly_into_buckets_with_equal_parts(ranks, limit):
     assert max(plan.operations) <= limit * sum(plan.operations) / ranks
     assert all(isinstance(bucket.cuts, range) for bucket in plan._buckets)
     assert sum(bucket.size for bucket in plan._buckets) <= 1.06 * sum(spec.numel for spec in specs)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_the_adapters_of_an_embedding_and_a_head_are_not_hidden_matrices():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["tokens", "qkv"], modules_to_save=["head"])
+    optimizer = distopt.wrap(model := peft.get_peft_model(Zoo(), config), strategy="muon")
+    muon = set(optimizer.param_groups[0]["params"])
+    taken = [name for name, param in model.named_parameters() if param in muon and param.requires_grad]
+    assert len(taken) == 4 and all(".qkv." in name for name in taken)

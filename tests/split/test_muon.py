@@ -180,8 +180,67 @@ class Stacking(torch.optim.Optimizer):
     def step(self):
         for params in (group["params"] for group in self.param_groups):
             grads = torch.stack([param.grad for param in params])
-            momentum = self.state[params[0]].setdefault("momentum", torch.zeros_like(grads)).lerp_(grads, 0.3)
-            torch._foreach_sub_(params, [one / (one.norm() + 1) for one in momentum], alpha=0.1)
+            state = self.state[params[0]]
+            momentum = state.setdefault("momentum", torch.zeros_like(grads)).lerp_(grads, 0.3)
+            state["step"] = state.get("step", 0) + 1
+            torch._foreach_sub_(params, [one / (one.norm() + state["step"]) for one in momentum], alpha=0.1)
+
+
+class Mixed(torch.optim.Optimizer):
+    """Many plain groups, and among them one that is stacked, and cannot be empty."""
+
+    def __init__(self, params, dims):
+        params = [param for param in params if param.requires_grad]
+        groups = [{"params": [param]} for param in params if param.shape != (37, 9)]
+        groups.insert(3, {"params": [param for param in params if param.shape == (37, 9)], "stack": True})
+        super().__init__(groups, {"stack": False})
+        self.dims = dims
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            grads = [param.grad for param in group["params"]]
+            if group["stack"]:
+                grads = (stack := torch.stack(grads)) / stack.square().sum(self.dims, keepdim=True).sqrt()
+            for param, grad in zip(group["params"], grads, strict=True):
+                param.sub_(grad, alpha=0.1)
+
+
+@on_devices(2)
+def test_every_kind_of_group_is_probed():
+    start("data", partial(Mixed, dims=(1, 2))).train()
+    with pytest.raises(distopt.StrategyError, match="depends on the other tensors"):
+        start("data", partial(Mixed, dims=(0, 1, 2)))
+
+
+class Late(torch.optim.AdamW):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for param in self.param_groups[0]["params"] if self.param_groups[0].get("limit") else ():
+            if param.grad is not None:
+                param.div_(param.norm().clamp(min=1))
+
+
+@on_devices(2)
+@pytest.mark.parametrize("asks", [True, False])
+def test_a_norm_that_comes_only_later_is_never_that_of_a_part(asks):
+    pair = start("fsdp", type("Late", (Late,), {"distopt_whole_tensors": asks})).train(1)
+    for _, optimizer in pair.sides():
+        optimizer.param_groups[0]["limit"] = True
+    if asks:
+        pair.train(2, 1)
+    else:
+        with pytest.raises(distopt.DistoptError, match=r"norm\(\), which needs.*distopt_whole_tensors"):
+            pair.train(1, 1)
+
+
+@on_devices(4)
+def test_copies_of_a_part_save_its_state_once(tmp_path):
+    pair = Split("tensor", {}, UNKNOWN["subclass"]).train(2)
+    distopt.save(tmp_path, pair.model, pair.optimizer)
+    ours = {key: entry for key, entry in saved(pair.optimizer.state_dict())["state"].items() if entry}
+    torch.testing.assert_close(ours, saved(pair.plain.state_dict())["state"])
 
 
 @on_devices(4)

@@ -328,3 +328,34 @@ def test_weights_that_were_fetched_ahead_for_a_skipped_block_do_not_outlive_an_e
                 param.mul_(0.5)
         model.layers = layers
     run.train(2, 1)
+
+
+@on_devices(2)
+def test_ranks_that_take_different_paths_get_an_error_before_any_weight_moves():
+    run = Run().wrap().train(1)
+    layers = run.model.layers
+    run.model.layers = nn.ModuleList([layers[0], layers[1 + rank()]])
+    loss_of(run.model, 0).backward()
+    run.model.layers = layers
+    with pytest.raises(distopt.StrategyError, match="different blocks"):
+        run.optimizer.step()
+    run.optimizer.zero_grad()
+    run.train(2, 1)
+
+
+@on_ranks(2)
+def test_what_was_never_filled_is_neither_saved_nor_exported(tmp_path):
+    run = on_meta(Run(rule="adagrad"))
+    with pytest.raises(distopt.CheckpointError, match="has not been filled"):
+        distopt.save(tmp_path, run.model, run.optimizer)
+    with pytest.raises(distopt.CheckpointError, match="has not been filled"):
+        distopt.export(tmp_path, run.model)
+
+
+@on_ranks(2)
+def test_a_refused_backward_never_reaches_a_later_update():
+    run = Run().wrap().train(1)
+    with pytest.raises(distopt.DistoptError, match="asleep"), run.optimizer.asleep():
+        loss_of(run.model, 0).backward()
+    with pytest.raises(distopt.DistoptError):
+        run.optimizer.step()

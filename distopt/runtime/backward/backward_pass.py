@@ -158,8 +158,10 @@ class BackwardPass:
                 self.window.require_open_to_backward()
                 self.context.chain.check_unweighted(by_hand=False)
             self.program.memory.require_same_shapes()
-        except DistoptError:
+        except DistoptError as error:
             self.gradients.reject(first)
+            if self.context.split.fsdp:  # It keeps a part of this pass, and would add that to the next.
+                self.context.fail(error)
             raise
         if self.weighting is Weighting.PLAIN:
             self.gradients.begin_plain(first)

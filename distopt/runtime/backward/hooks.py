@@ -13,6 +13,7 @@ from torch import Tensor
 from distopt._compat.dtensor import FsdpUnit, local_tensor
 from distopt.errors import DistoptError
 from distopt.runtime.backward.backward_pass import BackwardPass
+from distopt.runtime.backward.unit_order import UnitOrder
 from distopt.runtime.buckets.bucket import Bucket
 from distopt.runtime.buckets.program import Program
 from distopt.runtime.buckets.reduce_dense import DenseReducer
@@ -86,18 +87,21 @@ class FsdpHooks(ModuleHooks):
     """FSDP adds to `.grad` itself, past autograd. So its gradients only begin the pass, and the reduction
     takes them from `.grad` at the end, together with any that autograd has added there, as for a penalty."""
 
-    def __init__(self, backward: BackwardPass, units: Sequence[FsdpUnit]) -> None:
+    def __init__(self, backward: BackwardPass, units: Sequence[FsdpUnit], order: UnitOrder) -> None:
         super().__init__(backward)
+        self._order, ranks = order, backward.context.size
         program, reuses = backward.program, not backward.context.scratch.fresh_is_cheap
         kept = [bucket for bucket in program.averaged if reuses and not bucket.plan.consumed]
         self._slots = {id(p): (bucket, slot) for bucket in kept for slot, p in enumerate(bucket.params)}
         self._rooms: dict[Bucket, tuple[int, list[Tensor]]] = {}
         for unit in units:
-            self.handles += unit.around_gradients(weakly(self._begin), weakly(self._move_in))
+            self.handles += unit.around_gradients(weakly(self._begin), weakly(self._move_in), ranks)
 
-    def _move_in(self, params: list[Tensor]) -> None:
+    def _move_in(self, params: list[Tensor], reduced: list[Tensor]) -> None:
         """On a CPU, a bucket keeps its memory. So a gradient goes there at once, and frees FSDP's buffer."""
         backward = self.backward
+        if reduced:
+            self._order.note(reduced)
         for param in params if backward.running() is not None else ():
             if param.grad is None or id(param) not in self._slots:
                 continue

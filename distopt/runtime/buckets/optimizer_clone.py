@@ -37,6 +37,10 @@ class Member(BucketOptimizer):
     def finish(self) -> Updated:
         """After the optimizer's step."""
 
+    def watched(self) -> AbstractContextManager[Any]:
+        """Around the optimizer's own code."""
+        return contextlib.nullcontext()
+
 
 class Habits(NamedTuple):
     """What an optimizer's `step` does beyond updating each tensor from its own gradient and state."""
@@ -212,7 +216,7 @@ class OptimizerClone:
                 values["param_names"] = [name for _, name in self._stand_ins[group]]
         self.runs += 1
         lookups.translate_overrides(self.original, self._optimizer, self.stand_in_of)
-        with self.stream(), self._in_modules(), self._in_stacks():
+        with self.stream(), self._in_modules(), self._in_stacks(), self.members[0].watched():
             result = action(self._optimizer)
         for group, values in zip(shown, self._optimizer.param_groups, strict=True):
             self.written[group] = {

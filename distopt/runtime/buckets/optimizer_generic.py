@@ -71,7 +71,9 @@ class GenericBucketOptimizer(Member):
     def entry(self, slot: int) -> Entry:
         state = self.states.get(slot, {})
         slices = {
-            key: with_own_storage(state[key].contiguous()) for key in self.clone.habits.stacked & state.keys()
+            key: with_own_storage(one.contiguous())
+            for key in self.clone.habits.stacked
+            if isinstance(one := state.get(key), Tensor)
         }
         return state | slices | self.store.entry(slot)
 

@@ -6,31 +6,18 @@ It has to run only element-wise ones, and the same ones with the same numbers on
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt._compat.dispatch import Watching
-from distopt._compat.stand_in import is_foreach, written_names
+from distopt._compat.stand_in import written_names
 from distopt._compat.tensors import tensors_in, tree_map
+from distopt.runtime.buckets.optimizer_piecewise import is_by_element
 from distopt.runtime.setup.trial_optimizer import Dummy, TrialOptimizer
-
-_MOVES = {"alias", "clone", "copy_", "detach", "fill_", "zero_", "_to_copy"}
-_MEASURES = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 
 
 class _NotByElement(Exception):
     pass
-
-
-def _is_by_element(operator: Any, tensors: list[Tensor]) -> bool:
-    name = operator.overloadpacket.__name__
-    if operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in operator.tags:
-        return False
-    if is_foreach(operator):
-        return name not in _MEASURES
-    plain = name in _MOVES or name.endswith("_like") or torch.Tag.pointwise in operator.tags
-    return plain or not any(tensor.ndim for tensor in tensors)
 
 
 class _Traced(TrialOptimizer):
@@ -53,7 +40,7 @@ class _Traced(TrialOptimizer):
     def _note(self, operator: Any, args: Any, kwargs: Any) -> None:
         if operator.namespace == "profiler":
             return
-        if not _is_by_element(operator, tensors_in((args, kwargs))):
+        if not is_by_element(operator, args, kwargs):
             raise _NotByElement
         shape, weights = list(self.params[0].shape), self.params[0].data_ptr()
         self.moved |= bool(written_names(operator)) and any(

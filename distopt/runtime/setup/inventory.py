@@ -208,7 +208,7 @@ class Inventory:
         if new := self._dtensors() - self._dtensors_at_wrap:
             raise DistoptError(
                 f"{min(new)} has become a DTensor since wrap(). Call fully_shard() or parallelize_module() "
-                "first, then build the optimizer, and then wrap() it."
+                "first, then build the optimizer, and then call wrap()."
             )
 
     def _dtensors(self) -> set[str]:

@@ -27,7 +27,10 @@ def require_plain(name: str, param: Tensor, taken: bool, dry: bool) -> None:
         problem = "is wrapped already. Pass all its optimizers to one wrap(), as a list, or close() the other"
     elif nn.parameter.is_lazy(param) or (param.is_meta and not dry):
         problem = "has no values yet. Load or initialise it, or run a lazy module once, before wrap()"
-        problem += ". Or use `sharded: {stage: 3}`, which takes a model on the meta device" * param.is_meta
+        if param.is_meta:
+            problem += (
+                ". Or leave the sharding to `sharded: {stage: 3}`, which takes a model on the meta device"
+            )
     elif type(local_tensor(param).data) is not Tensor:
         problem = f"is a {type(param).__name__}. Use a plain tensor, or freeze it"
     elif param.layout != torch.strided or str(param.dtype.to_real()).removeprefix("torch.") not in ITEM_BYTES:

@@ -87,8 +87,13 @@ class Planner:
         """Collective. All ranks go by what any of their probes has found."""
         everyone = control.exchange(self.habits, "all ranks to try their optimizers") if self.habits else []
         habits = {index: unknown_optimizers.merge([own[index] for own in everyone]) for index in self.habits}
-        inventory.run_on_parts({index for index, own in habits.items() if own.by_element is not None})
-        return replace(self, habits=habits)
+        planner = replace(self, habits=habits)
+        inventory.run_on_parts(planner.by_element)
+        return planner
+
+    @property
+    def by_element(self) -> set[int]:
+        return {index for index, own in self.habits.items() if own.by_element is not None}
 
     def after_trials(self, control: Control, inventory: Inventory) -> "Planner":
         """Collective. `auto` may take a kernel that needs a trial only on the ranks where it passes."""

@@ -17,6 +17,7 @@ from distopt.plan import ParamSpec
 from distopt.plan.storage import Columns
 from distopt.runtime.buckets import stacks
 from distopt.runtime.buckets.optimizer_clone import Habits, is_torchs
+from distopt.runtime.buckets.optimizer_piecewise import WHOLE_TENSORS
 from distopt.runtime.core.hyperparams import copy_group
 from distopt.runtime.setup.by_element import keys_by_element
 from distopt.runtime.setup.trial_optimizer import STEPS, Communicates, Dummy, TrialOptimizer
@@ -79,6 +80,14 @@ def _differences(
     return found
 
 
+def _kind(group: Mapping[str, Any]) -> Any:
+    """What may send a group down another branch of `step`."""
+    words = {
+        key: one if isinstance(one, str | bool | None) else ... for key, one in group.items() if key != "name"
+    }
+    return tuple(words.items()), len({param.shape for param in group["params"]}) == 1
+
+
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     with warnings.catch_warnings(), torch.inference_mode(False):
@@ -124,9 +133,19 @@ class Probe:
             if taken[kind] < 2 and 0 < param.numel() <= most:
                 taken[kind] += 1
                 chosen.append((param, spec))
-        if len(chosen) > _MOST_TENSORS:
-            chosen[_MOST_TENSORS // 2 : -_MOST_TENSORS // 2] = []
-        return chosen
+        if len(chosen) <= _MOST_TENSORS:
+            return chosen
+        # Of many groups, most differ only in numbers. A pair stays for each kind, if any group has one.
+        kinds: dict[Any, tuple[int, int]] = {}
+        for own in sorted(taken, key=taken.__getitem__):
+            kinds[_kind(self._optimizer.param_groups[own[0]]), own[1]] = own
+        kept = set(kinds.values())
+        return [
+            (param, spec)
+            for position, (param, spec) in enumerate(chosen)
+            if min(position, len(chosen) - 1 - position) < _MOST_TENSORS // 2
+            or (self._groups[id(param)], param.ndim) in kept
+        ]
 
     def _dummies(self, chosen: Sequence[tuple[Tensor, ParamSpec]], real: bool) -> list[Dummy]:
         dummies = []
@@ -168,9 +187,10 @@ class Probe:
             with contextlib.suppress(Exception):
                 trial = TrialOptimizer(self._optimizer, dummies, empty)
                 groups = trial.optimizer.param_groups
-                groups += [
-                    groups[0] | {key: [] for key in {"params", "param_names"} & groups[0].keys()}
-                ] * empty
+                if empty:
+                    groups += [
+                        one | {key: [] for key in {"params", "param_names"} & one.keys()} for one in groups
+                    ]
                 trial.train(1)
                 return empty
         return True
@@ -220,6 +240,8 @@ class Probe:
         }
         if not cut or self.habits.unchecked or any(param.is_complex() for param, _ in cut.values()):
             return None
+        if getattr(self._optimizer, WHOLE_TENSORS, False):
+            return None
         wholes = (
             one._replace(device=torch.device("meta"), state={})
             for one in self._dummies([*cut.values()], True)
@@ -227,7 +249,11 @@ class Probe:
         real = zip(wholes, (spec.shape for _, spec in cut.values()), strict=True)
         with _quietly():
             small = self._dummies([next(iter(cut.values()))], real=False)[0]
-            return keys_by_element(self._optimizer, small, real, self._empty_groups)
+            keys = keys_by_element(self._optimizer, small, real, self._empty_groups)
+        # The copies have begun without state, and one that the constructor makes may be of another kind.
+        entries = (self._optimizer.state.get(param, {}) for param, _ in cut.values())
+        held = {key for entry in entries for key, one in entry.items() if getattr(one, "ndim", 0)}
+        return keys if keys is not None and held <= keys else None
 
     @cached_property
     def uses_closure(self) -> bool:

@@ -1,6 +1,6 @@
 """Tensors that came from the meta device. They hold a mark until the user fills them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from distopt._compat.dtensor import is_dtensor, local_tensor
-from distopt.errors import DistoptError
+from distopt.errors import CheckpointError, DistoptError
 from distopt.transport import Transport
 
+_BLANKS = "_distopt_blanks"
 _MARK = 0xA5
 """Each byte of a tensor that cannot hold NaN."""
 
@@ -34,7 +35,8 @@ def blank_like(meta: Tensor, device: torch.device) -> Tensor:
 def _is_blank(tensor: Tensor) -> Tensor:
     if _has_nan(tensor) or not tensor.numel():
         return tensor.isnan().any()
-    return _bytes(tensor.contiguous()).eq(_MARK).all()
+    marked = _bytes(tensor.contiguous()).eq(_MARK).view(-1, tensor.itemsize).all(1)
+    return marked.any() if tensor.itemsize > 2 else marked.all()  # A small integer may have that value.
 
 
 def copy_from_first(transport: Transport, tensor: Tensor) -> None:
@@ -52,6 +54,10 @@ class _Blank(NamedTuple):
     common: bool
     param: Tensor | None
     """In forward, FSDP has another in its place."""
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.module, self.key) if self.param is None else self.param
 
 
 class Unfilled:
@@ -72,9 +78,10 @@ class Unfilled:
                 handles: list[Any] = []
                 check = torch.compiler.disable(partial(self._check, blanks, handles))
                 handles.append(root.register_forward_pre_hook(check, prepend=True))
+                vars(root)[_BLANKS] = blanks
 
-    def _check(self, blanks: list[_Blank], handles: list[Any], *_: object) -> None:
-        now = [getattr(one.module, one.key) if one.param is None else one.param for one in blanks]
+    def _check(self, blanks: list[_Blank], handles: list[Any], root: nn.Module, *_: object) -> None:
+        now = [one.tensor for one in blanks]
         with torch.no_grad():
             marks = torch.stack([_is_blank(local_tensor(one).data) for one in now]).float()
             if self._everyone.group.size > 1:
@@ -86,6 +93,14 @@ class Unfilled:
                 if one.common and transport is not None:
                     copy_from_first(transport, local_tensor(tensor).data)
         handles.pop().remove()
+        del vars(root)[_BLANKS]
+
+
+def require_filled(model: nn.Module, names: Container[str]) -> None:
+    """This rank's parts of what is about to be saved under these names."""
+    blanks = (one for module in model.modules() for one in vars(module).get(_BLANKS, ()))
+    if missing := [one for one in blanks if one.name in names and _is_blank(local_tensor(one.tensor).data)]:
+        raise CheckpointError(_complaint(missing))
 
 
 def _complaint(missing: list[_Blank]) -> str:

@@ -44,7 +44,11 @@ def rebind(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         group["params"][:] = map(_successor, group["params"])
     for old in [key for key in optimizer.state if type(key) is _Replaced]:
-        optimizer.state[_successor(old)] = optimizer.state.pop(old)
+        entry = optimizer.state.pop(old)
+        if not any(
+            getattr(one, "is_meta", False) for one in entry.values()
+        ):  # Adagrad makes its own at once.
+            optimizer.state[_successor(old)] = entry
 
 
 def device_for(model: nn.Module, group: Any) -> torch.device:

@@ -92,8 +92,9 @@ class MethodCall:
             raise self._needs_all()
         if effect.moves_weights and any(member.team for member in self._members):
             raise DistoptError(
-                f"{self._label} may move weights, and of a DTensor it would see none. Keep those parameters "
-                "whole, as FSDP's ignored_params does, or use another optimizer."
+                f"{self._label} may move weights, and of a DTensor it would see none. Make that change in "
+                "your loop, on the model's parameters. An element-wise optimizer's methods do work, under "
+                "tensor parallelism only without `sharded`."
             )
         # If it moves weights, the ranks meet first, and so none is reading.
         alone = effect.changes_state and not effect.moves_weights
