@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from pkgutil import resolve_name
 from typing import Any
 
 
@@ -22,10 +21,6 @@ class Caller:
             cls.coming = "wrap()"
 
 
-def _rebuilt(home: str, args: tuple[Any, ...]) -> BaseException:
-    return resolve_name(home)(*args)
-
-
 class DistoptError(RuntimeError):
     """Base of every error that distopt raises itself."""
 
@@ -38,17 +33,12 @@ class DistoptError(RuntimeError):
         super().__init__(*named)
 
     def __init_subclass__(cls) -> None:
-        """A traceback shows the public class that a user can catch."""
+        """A traceback shows the public class that a user can catch. pickle finds a private one inside it."""
         if cls.__module__.startswith("distopt."):
             if cls.__module__ != __name__:
-                cls._home = f"{cls.__module__}:{cls.__name__}"  # type: ignore[attr-defined]
-                cls.__name__ = cls.__qualname__ = cls.__bases__[0].__name__
+                setattr(public := cls.__bases__[0], cls.__name__, cls)
+                cls.__qualname__ = f"{public.__qualname__}.{cls.__name__}"
             cls.__module__ = "distopt"
-
-    def __reduce__(self) -> Any:
-        """A private class cannot be found under the name that it shows."""
-        home = vars(type(self)).get("_home")
-        return (_rebuilt, (home, self.args), vars(self)) if home else super().__reduce__()
 
 
 class StrategyError(DistoptError):

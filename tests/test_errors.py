@@ -12,9 +12,9 @@ from distopt.runtime import Disagreement
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
-        ("Disagreement", "StrategyError"),
-        ("NewerFormat", "CheckpointError"),
-        ("ArgumentError", "DistoptError"),
+        ("Disagreement", "StrategyError.Disagreement"),
+        ("NewerFormat", "CheckpointError.NewerFormat"),
+        ("ArgumentError", "DistoptError.ArgumentError"),
         ("CommunicationError", "CommunicationError"),
     ],
 )
@@ -22,6 +22,7 @@ def test_an_error_prints_under_its_public_name_and_keeps_its_class_between_ranks
     private = {"Disagreement": Disagreement, "NewerFormat": NewerFormat, "ArgumentError": ArgumentError}
     error = (private.get(name) or getattr(distopt, name))("Why.")
     assert traceback.format_exception_only(error) == [f"distopt.{shown}: Why.\n"]
-    assert isinstance(error, getattr(distopt, shown))
+    assert isinstance(error, getattr(distopt, shown.partition(".")[0]))
     copy = pickle.loads(pickle.dumps(error))
-    assert (type(copy), copy.args) == (type(error), error.args)
+    assert (type(copy), copy.args) == (pickle.loads(pickle.dumps(type(error))), error.args)
+    assert type(copy) is type(error)
