@@ -143,6 +143,7 @@ def parts(cards: int, rehearse: bool) -> list[Part]:
         tests("kernels", 3, TRITON_INTERPRET="1"),
         Part("AdamW with masters against a copy", [*race, "masters"], 1.5),
         Part("LAMB against fused AdamW", [*race, "lamb"], 1.5),
+        Part("Muon against torch's", [*race, "muon"], 1),
         *(
             Part(f"GPT-2 on {n} of {cards} cards", [*race, "gpt2", f"--cards={n}"], 2)
             for n in sorted({1, cards})

@@ -1,6 +1,6 @@
 """Races on GPUs. `python3 launch/run.py gpu` runs them all; for one of them:
 
-    python launch/benchmarks/gpu.py masters|lamb|gpt2 [--cards N] [--rehearse]
+    python launch/benchmarks/gpu.py masters|lamb|muon|gpt2 [--cards N] [--sequences N] [--rehearse]
 
 The contenders take turns. A ratio is the median of those within a round. docs/accelerators.md has the method.
 """
@@ -15,8 +15,9 @@ from functools import partial
 
 import report
 import torch
-from contenders import ADAMW, CLIP_RULE, DDP_CLIP, FLOOR, LAMB, fused_adamw
+from contenders import ADAMW, CLIP_RULE, DDP_CLIP, FAST_CLIP, FLOOR, LAMB, fused_adamw
 from measure import check_losses, measure
+from muon_contenders import MUON
 from scenarios import ORACLE, Scenario
 from torch import Tensor
 from workloads import Batch, Workload
@@ -46,6 +47,7 @@ class Setup:
     rounds: int
     repeats: int
     """Of an update, before the host waits for the device."""
+    sequences: int = 8
 
     def device(self) -> torch.device:
         if self.device_type == "cuda":
@@ -53,7 +55,7 @@ class Setup:
         return torch.empty(0, device=self.device_type).device
 
     def batch(self) -> Batch:
-        text = torch.randint(self.vocabulary, (8, self.context + 1)).to(self.device())
+        text = torch.randint(self.vocabulary, (self.sequences, self.context + 1)).to(self.device())
         return text[:, :-1], text[:, 1:]
 
 
@@ -142,10 +144,34 @@ def lamb(setup: Setup) -> str:
     return f"{table}\n\n{verdict(finding, '1.6', ratio <= 1.6)}"
 
 
+def muon(setup: Setup) -> str:
+    hidden = [param for param in GPT2(setup).blocks.parameters() if param.ndim == 2]
+    # As in a real gradient, a few directions are much larger than the others.
+    grads = [torch.randn_like(p) / torch.arange(1, p.shape[1] + 1, device=p.device) for p in hidden]
+    steps, updates = {}, {}
+    for name, make, dtype in (
+        ("torch's Muon", torch.optim.Muon, torch.float32),
+        ("distopt's Muon", optim.Muon, torch.float32),
+        ("exact", partial(optim.Muon, ns_dtype=torch.float64), torch.float64),
+    ):
+        params = [torch.zeros_like(param, dtype=dtype) for param in hidden]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.to(dtype)
+        steps[name] = make(params, **MUON).step
+        steps[name]()
+        updates[name] = torch.nn.utils.parameters_to_vector(params)
+    exact, _ = updates.pop("exact"), steps.pop("exact")
+    errors = [f"{name} by {(own - exact).norm() / exact.norm():.2%}" for name, own in updates.items()]
+    table, ratio = in_turns(replace(setup, repeats=2), steps)
+    finding = f"Muon takes {ratio:.2f} times as long as torch's."
+    accuracy = f"The update differs from the one in float64: {', '.join(errors)}."
+    return f"{table}\n\n{accuracy}\n{verdict(finding, '1', ratio <= 1)}"
+
+
 def gpt2(setup: Setup, cards: int) -> str:
     # In bf16, a weight that is rounded the other way shows in the loss.
     rule = replace(CLIP_RULE, loss_tolerance=0.02, checked_steps=20)
-    ours = {name: rule.under(name, strategy) for name, strategy in STRATEGIES.items()}
+    ours = {"`fast`": FAST_CLIP} | {name: rule.under(name, strategy) for name, strategy in STRATEGIES.items()}
     contenders = {"floor": FLOOR, ORACLE: DDP_CLIP} | ours
     workload = Workload(partial(GPT2, setup), setup.batch)
     scenario = Scenario(workload, contenders, rule, ranks=cards, rounds=setup.rounds, steps=3)
@@ -157,20 +183,24 @@ def gpt2(setup: Setup, cards: int) -> str:
     return "\n".join([report.table(scenario, outcome), "", *notes, verdict(finding, "1", ratio <= 1)])
 
 
+UPDATES = {"masters": masters, "lamb": lamb, "muon": muon}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("race", choices=["masters", "lamb", "gpt2"])
+    parser.add_argument("race", choices=[*UPDATES, "gpt2"])
     parser.add_argument("--cards", type=int, default=1, help="for gpt2; the other races take one")
+    parser.add_argument("--sequences", type=int, default=8, help="in each rank's batch, for gpt2")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU")
     args = parser.parse_args()
     if args.cards < 1 or (not args.rehearse and args.cards > torch.cuda.device_count()):
         parser.error(f"torch sees {torch.cuda.device_count()} GPUs. Give 1 up to that many, or --rehearse.")
-    setup = REHEARSAL if args.rehearse else REAL
+    setup = replace(REHEARSAL if args.rehearse else REAL, sequences=args.sequences)
     try:
         if args.race == "gpt2":
             print(gpt2(setup, args.cards))
         else:
-            print(run_on_ranks(1, masters if args.race == "masters" else lamb, setup)[0])
+            print(run_on_ranks(1, UPDATES[args.race], setup)[0])
     except DistoptError as error:
         sys.exit(str(error))
 
