@@ -22,7 +22,10 @@ SIMULATED = "simulated"
 SIMULATED_GLOO = "simulated-gloo"
 """The same device over Gloo, as when ranks share a GPU."""
 CUDA = "cuda"
-"""A GPU for each rank, and NCCL. With too few GPUs, the ranks share them, over Gloo."""
+"""GPUs and NCCL. With too few GPUs, the ranks share them."""
+CUDA_GLOO = "cuda-gloo"
+"""The same over Gloo."""
+_STAND_INS = {CUDA: SIMULATED, CUDA_GLOO: SIMULATED_GLOO}
 
 REHEARSING = "DISTOPT_REHEARSAL" in os.environ
 """The simulated device stands in for a machine with one GPU."""
@@ -49,23 +52,26 @@ def cards():
 
 def case(name):
     """A place as an argument of a test."""
-    return pytest.param(name, marks=[pytest.mark.gpu] if name == CUDA else [])
+    return pytest.param(name, marks=[pytest.mark.gpu] if name in _STAND_INS else [])
 
 
-def resolved(name, size):
-    if name == CUDA and REHEARSING:
-        return SIMULATED if size <= cards() else SIMULATED_GLOO
-    return name
+def resolved(name):
+    if name == CUDA and os.environ.get("DISTOPT_GPU_BACKEND") == "gloo":
+        name = CUDA_GLOO
+    return _STAND_INS.get(name, name) if REHEARSING else name
 
 
 def enter(name, rank, size):
     """Make it the place of this process. Returns the back end for its default group."""
     global _here
-    if name == CUDA:
-        _here = name, torch.device("cuda", rank % cards())
+    if name in (CUDA, CUDA_GLOO):
+        _here = CUDA, torch.device("cuda", rank % cards())
         torch.cuda.set_device(own_device())
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-        return "cpu:gloo,cuda:nccl" if size <= cards() else "gloo"
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        if size > cards():  # NCCL takes one rank for each GPU of a host, so each rank is a host of its own.
+            os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_NET": "Socket"}
+        return "cpu:gloo,cuda:nccl" if name == CUDA else "gloo"
     if name in (SIMULATED, SIMULATED_GLOO):
         simulated.install()
         _here = name, torch.device(simulated.device.NAME, 0)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import gc
 import inspect
@@ -31,7 +32,7 @@ from distopt.runtime.core.context import RankContext
 from distopt.runtime.step import updates
 from distopt.transport import p2p, shared
 from tests import places, simulated
-from tests.places import CPU, CUDA, LIKE_NCCL, SIMULATED, SIMULATED_GLOO
+from tests.places import CPU, CUDA, CUDA_GLOO, LIKE_NCCL, SIMULATED, SIMULATED_GLOO
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "distopt.wrapping"])
@@ -134,6 +135,7 @@ def _measure_coverage():
 def _serve(index, size, store, pipe, place):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
     torch.set_num_threads(1)
+    faulthandler.enable()
     backend = places.enter(place, index, size)
     if size > 1:
         timeout = timedelta(seconds=TIMEOUT_S)
@@ -208,7 +210,7 @@ def run(size, task, may_die=(), on=CPU):
 
     On the simulated device, a race between streams on any rank fails the test.
     """
-    if (on := places.resolved(on, size)) in (SIMULATED, SIMULATED_GLOO):
+    if (on := places.resolved(on)) in (SIMULATED, SIMULATED_GLOO):
         simulated.device.build()
         task = functools.partial(_without_races, task)
     for key in [key for key in _pools if key[1] != on and (size, on) not in _pools]:
@@ -227,19 +229,19 @@ def run(size, task, may_die=(), on=CPU):
         for index, (status, value) in enumerate(replies)
         if status != "ok" and not (status == "died" and index in may_die)
     ]
+    if any("or use torch 2.13 or newer" in problem for problem in problems):
+        pytest.skip("this torch cannot move a storage on an accelerator")
     if problems:
         pytest.fail("\n".join(problems), pytrace=False)
     return [value for _, value in replies]
 
 
-def on_ranks(*sizes, at=None, own_cards=False):
+def on_ranks(*sizes, at=None):
     """Run the test's body on every rank, once for each world size, on the CPU or `at` each of some places."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(size, on=CPU, **arguments):
-            if own_cards and on == CUDA and size > places.cards():
-                pytest.skip("NCCL needs a GPU for each rank")
             run(size, functools.partial(body, **arguments), on=on)
 
         with_argument(test, "size", sizes, ids=lambda size: f"{size}ranks")
@@ -249,6 +251,7 @@ def on_ranks(*sizes, at=None, own_cards=False):
 
 
 ACCELERATORS = [SIMULATED, *[CUDA] * bool(places.cards())]
+OVER_GLOO = [SIMULATED_GLOO, *[CUDA_GLOO] * bool(places.cards())]
 DEVICES = [CPU, *ACCELERATORS]
 each_device = pytest.mark.parametrize("on", list(map(places.case, DEVICES)))
 each_place = pytest.mark.parametrize("on", list(map(places.case, [*DEVICES, LIKE_NCCL])))
@@ -265,9 +268,8 @@ def on_sparse_devices(*sizes):
     return on_ranks(*sizes, at=[CPU, LIKE_NCCL, *[CUDA] * torch.cuda.is_available()])
 
 
-def on_accelerators(*sizes, also=(), own_cards=False):
-    """With `own_cards`, ranks may not share a GPU."""
-    return on_ranks(*sizes, at=[*ACCELERATORS, *also], own_cards=own_cards)
+def on_accelerators(*sizes, also=()):
+    return on_ranks(*sizes, at=[*ACCELERATORS, *also])
 
 
 def on_simulated(*sizes):

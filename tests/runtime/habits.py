@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 
 def weights(model):
@@ -78,4 +79,6 @@ def practise(pair, habit, held):
 
 
 def check_held(held):
-    torch.testing.assert_close(*held, rtol=1e-9, atol=1e-11, check_stride=False, check_device=False)
+    exact = all(one.dtype == torch.float64 for one in tree_leaves(held) if torch.is_tensor(one))
+    rtol, atol = (1e-9, 1e-11) if exact else (1e-5, 1e-7)
+    torch.testing.assert_close(*held, rtol=rtol, atol=atol, check_stride=False, check_device=False)

@@ -322,7 +322,7 @@ def test_a_sparse_table_stays_exact_and_row_wise_adagrad_is_cut_between_blocks()
     )
 
 
-@on_accelerators(2, own_cards=True)
+@on_accelerators(2)
 def test_on_a_device_nothing_waits_and_a_skipped_update_moves_no_weight():
     strategy = FORWARD | BOTH | {"skip_nonfinite": True, "clip": {"max_norm": 1e9}}
     model, optimizer, step = wrap_layers(strategy, sizes=(1024, 300, 1024))

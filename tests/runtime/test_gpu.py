@@ -17,8 +17,8 @@ from distopt.transport import Group, Spans, connect
 from distopt.transport.collective import Collective
 from tests import simulated
 from tests.accelerators import backend, keep_busy, no_synchronisation
-from tests.places import SIMULATED_GLOO, is_simulated, own_device
-from tests.ranks import on_accelerators, rank
+from tests.places import is_simulated, own_device
+from tests.ranks import OVER_GLOO, on_accelerators, rank
 from tests.runtime.oracle import MODES, OPTIMIZERS, SMALL_BUCKETS, Pair, batch, build
 
 COLLECTIVE = {"transport": "collective"}
@@ -74,7 +74,7 @@ def test_the_worker_waits_for_a_late_gradient(optimizer, mode):
     train_on_late_gradients(optimizer, mode)
 
 
-@on_accelerators(2, also=[SIMULATED_GLOO])
+@on_accelerators(2, also=OVER_GLOO)
 @modes
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_so_does_that_of_two_ranks_which_may_share_a_gpu_over_gloo(optimizer, mode):

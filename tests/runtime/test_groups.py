@@ -156,6 +156,7 @@ def test_ranks_at_one_position_take_the_kernel_that_all_of_them_have():
     with pytest.MonkeyPatch.context() as patch:
         if rank() == 3:
             patch.setenv("DISTOPT_BUILD_NATIVE", "0")
+            patch.setenv("DISTOPT_BUILD_TRITON", "0")
         pair = Pair(STAGE_2, "adamw", build(dtype=torch.float32))
     kernels = everyones(re.search(r"Kernel: (\w+)", str(pair.optimizer.plan))[1])
     assert kernels[0] == kernels[2] and kernels[1] == kernels[3] == "fused"

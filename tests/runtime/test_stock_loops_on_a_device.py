@@ -42,7 +42,7 @@ def test_monitor_and_max_value(strategy):
     pair.optimizer.close()
 
 
-@on_accelerators(2, own_cards=True)
+@on_accelerators(2)
 @pytest.mark.parametrize("clips", [False, True])
 def test_a_steady_step_waits_for_no_device(clips):
     pair = on_device(FAST | MONITOR)

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from tests import simulated
 from tests.accelerators import keep_busy, no_synchronisation
 from tests.places import SIMULATED_GLOO, is_simulated, own_device
-from tests.ranks import on_accelerators, on_ranks, on_simulated, rank, world
+from tests.ranks import OVER_GLOO, on_accelerators, on_ranks, on_simulated, rank, world
 from tests.runtime.oracle import FAST, MODES, Pair, batch, build, everyones, loss_of
 from tests.runtime.test_gpu import OnTheDefaultStream
 
@@ -135,7 +135,7 @@ def train_without_looking(pair, steps):
     pair.optimizer.close()
 
 
-@on_accelerators(2, also=[SIMULATED_GLOO])
+@on_accelerators(2, also=OVER_GLOO)
 @WAYS
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_branch_may_move_to_a_second_stream_at_any_step(how, compiled):
@@ -160,7 +160,7 @@ def test_the_host_does_not_wait_for_that(how):
     assert waits[2] == waits[4]
 
 
-@on_accelerators(2, own_cards=True)
+@on_accelerators(2)
 def test_a_weight_may_be_given_other_memory_while_its_module_runs():
     def halve(module, _):
         module.weight.data = module.weight.data * 0.5

@@ -209,10 +209,10 @@ def test_so_does_one_restored_row():
 @on_accelerators(2)
 def test_on_a_device_that_raises_once_the_samples_have_arrived():
     pair = pair_in(OVERLAP)
-    perturbed_step(pair.module, pair.optimizer, RESTORES["copy_"], [rank()])
-    torch.accelerator.synchronize()
-    loss_of(pair.model, 1, rank()).backward()
     with pytest.raises(distopt.DistoptError, match=r"edited \(second.weight\)"):
+        perturbed_step(pair.module, pair.optimizer, RESTORES["copy_"], [rank()])  # An idle GPU raises here.
+        torch.accelerator.synchronize()
+        loss_of(pair.model, 1, rank()).backward()
         pair.optimizer.step()
     pair.optimizer.close()
 

@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from tests.places import own_device
-from tests.ranks import DEVICES, on_ranks, rank
+from tests.ranks import on_devices, rank
 from tests.runtime.oracle import FAST, OPTIMIZERS, build, everyones, possible_here
 from tests.split.layouts import Block, mesh, whole
 
-two_by_two = on_ranks(4, at=DEVICES, own_cards=True)
+two_by_two = on_devices(4)
 CLIP = {"clip": {"max_norm": 0.05}}
 ZERO3 = {"sharded": {"stage": 3}}
 # For each of the two ranks of a replica, the numbers of its stages.

@@ -105,6 +105,8 @@ class Planner:
             best: str = wanted
             on_device = (s for s in inventory.specs if not (s.whole or self._on_host(s)))
             storages = {self._storage(spec) for spec in on_device if spec.dtype == dtype}
+            if dtype == "float64":  # Its compact state is refused later.
+                storages &= {Storage()}
             if wanted == "auto" and storages:
                 chosen = {
                     kernels.select("auto", self.device, getattr(torch, dtype), s).name for s in storages
