@@ -48,6 +48,8 @@ TEST_FILES = {
         any_optimizer optimizer_habits own_methods muon random_muon optimizer_lookups sleep;
         checkpoint: resume state_dict groups export fine_tuning random;
         functional: wrap; split: stage_3 scripts pipelines muon training saving experts random""",
+    "frameworks": """integrations: trainer sharded_weights accelerate lightning lightning_checkpoints
+        lightning_sharded fabric trl""",
 }
 _CARD = "card: "
 _LIST_CARDS = (

@@ -22,7 +22,7 @@ SIMULATED = "simulated"
 SIMULATED_GLOO = "simulated-gloo"
 """The same device over Gloo, as when ranks share a GPU."""
 CUDA = "cuda"
-"""GPUs and NCCL. With too few GPUs, the ranks share them."""
+"""GPUs and NCCL. With too few GPUs, the ranks share the first."""
 CUDA_GLOO = "cuda-gloo"
 """The same over Gloo."""
 _STAND_INS = {CUDA: SIMULATED, CUDA_GLOO: SIMULATED_GLOO}
@@ -65,7 +65,7 @@ def enter(name, rank, size):
     """Make it the place of this process. Returns the back end for its default group."""
     global _here
     if name in (CUDA, CUDA_GLOO):
-        _here = CUDA, torch.device("cuda", rank % cards())
+        _here = CUDA, torch.device("cuda", rank if size <= cards() else 0)
         torch.cuda.set_device(own_device())
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"

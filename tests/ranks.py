@@ -59,6 +59,15 @@ def world():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def on_the_cpu():
+    return places.own_device().type == "cpu"
+
+
+def ranks_per_host():
+    """As a framework is told. It wants a GPU for each of a host's ranks."""
+    return world() if on_the_cpu() or world() <= places.cards() else 1
+
+
 def _set_sizes(sizes):
     for place, value in sizes.items():
         setattr(*place, value)
@@ -253,6 +262,8 @@ def on_ranks(*sizes, at=None):
 ACCELERATORS = [SIMULATED, *[CUDA] * bool(places.cards())]
 OVER_GLOO = [SIMULATED_GLOO, *[CUDA_GLOO] * bool(places.cards())]
 DEVICES = [CPU, *ACCELERATORS]
+REAL_DEVICES = [CPU, *[CUDA] * torch.cuda.is_available()]
+each_real_device = pytest.mark.parametrize("on", list(map(places.case, REAL_DEVICES)))
 each_device = pytest.mark.parametrize("on", list(map(places.case, DEVICES)))
 each_place = pytest.mark.parametrize("on", list(map(places.case, [*DEVICES, LIKE_NCCL])))
 """For a test that calls `run` itself."""
@@ -265,7 +276,12 @@ def on_devices(*sizes, also=()):
 
 def on_sparse_devices(*sizes):
     """The simulated device has no sparse tensors, so the CPU takes the accelerator's way in its place."""
-    return on_ranks(*sizes, at=[CPU, LIKE_NCCL, *[CUDA] * torch.cuda.is_available()])
+    return on_ranks(*sizes, at=[*REAL_DEVICES, LIKE_NCCL])
+
+
+def on_real_devices(*sizes):
+    """For the frameworks, which do not know the simulated device."""
+    return on_ranks(*sizes, at=REAL_DEVICES)
 
 
 def on_accelerators(*sizes, also=()):

@@ -17,7 +17,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer
 
 from distopt.integrations.accelerate import DistoptAccelerator
 from distopt.integrations.transformers import DistoptTrainer
-from tests.ranks import rank, world
+from tests.places import own_device
+from tests.ranks import on_the_cpu, rank, ranks_per_host, world
 from tests.split.layouts import whole
 
 STOCK = None  # In place of a strategy: the framework's own DDP.
@@ -50,8 +51,8 @@ def launched():
     """Shows a pool's worker as a rank under torchrun, or this process as a lone one. Leaves no trace."""
     variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     if world() > 1:
-        variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank()))
-        variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world()))
+        variables |= {"RANK": str(rank()), "LOCAL_RANK": str(rank() % ranks_per_host())}
+        variables |= {"WORLD_SIZE": str(world()), "LOCAL_WORLD_SIZE": str(ranks_per_host())}
     # Where DeepSpeed is installed, Accelerate imports it just to unwrap a model, which takes seconds.
     no_deepspeed = mock.patch("accelerate.utils.other.is_deepspeed_available", lambda: False)
     with mock.patch.dict(os.environ, variables), no_deepspeed:
@@ -84,7 +85,7 @@ def fp16_on_cpu(**options):
 
     def init(self, *args, **kwargs):
         original(self, *args, **kwargs)
-        self.native_amp, self.scaler = True, torch.amp.GradScaler("cpu", **options)
+        self.native_amp, self.scaler = True, torch.amp.GradScaler(own_device().type, **options)
 
     with mock.patch.object(Accelerator, "__init__", init):
         yield
@@ -130,7 +131,7 @@ class Result:
 
 
 def weights_of(model):
-    return {name: whole(value).clone() for name, value in model.state_dict().items()}
+    return {name: whole(value).to("cpu", copy=True) for name, value in model.state_dict().items()}
 
 
 def with_buckets(strategy):
@@ -140,7 +141,7 @@ def with_buckets(strategy):
 def trainer(folder, strategy, model=None, init=None, cls=DistoptTrainer, **options):
     """Two epochs of five batches in windows of two, so each ends with a short window."""
     defaults = {
-        "use_cpu": True,
+        "use_cpu": on_the_cpu(),
         "data_seed": 0,
         "per_device_train_batch_size": 4 // world(),
         "gradient_accumulation_steps": 2,
@@ -182,7 +183,7 @@ def stock_run(**options):
 
 def accelerator(strategy, **options):
     forget_accelerators()
-    options = {"cpu": True} | options
+    options = {"cpu": on_the_cpu()} | options
     return (
         Accelerator(**options)
         if strategy is STOCK

@@ -16,7 +16,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from distopt.integrations.lightning import DistoptStrategy
-from tests.ranks import rank, world
+from tests.places import own_device
+from tests.ranks import rank, ranks_per_host, world
 from tests.runtime.oracle import OPTIMIZERS, SMALL_BUCKETS, batch, build
 
 BATCHES = 5
@@ -35,7 +36,15 @@ class Started(LightningEnvironment):
     creates_processes_externally = True
 
     def local_rank(self):
-        return rank()
+        return rank() % ranks_per_host()
+
+    def node_rank(self):
+        return rank() // ranks_per_host()
+
+
+def hardware():
+    hosts = world() // ranks_per_host()
+    return {"accelerator": own_device().type, "devices": ranks_per_host(), "num_nodes": hosts}
 
 
 class Regression(LightningModule):
@@ -43,9 +52,9 @@ class Regression(LightningModule):
 
     def __init__(self, optimizer="sgd", scheduler=None, dtype=torch.float64):
         super().__init__()
-        self.net = build(dtype=dtype, seed=rank())
+        self.net = build(dtype=dtype, seed=rank(), device="cpu")
         self.choices = optimizer, scheduler
-        self.data = TensorDataset(*batch(0, items=8 * BATCHES, dtype=dtype))
+        self.data = TensorDataset(*batch(0, items=8 * BATCHES, dtype=dtype, device="cpu"))
 
     def loss(self, batch):
         return nn.functional.mse_loss(self.net(batch[0]), batch[1])
@@ -79,7 +88,8 @@ def hooks(**functions):
 
 def fp16(scale):
     """What `precision="16-mixed"` gives on a GPU. On a CPU, Lightning would fall back to bf16."""
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
+    kind = own_device().type
+    return MixedPrecision("16-mixed", kind, torch.amp.GradScaler(kind, init_scale=scale))
 
 
 def trainer_for(strategy, plugins=(), environment=None, **options):
@@ -92,8 +102,7 @@ def trainer_for(strategy, plugins=(), environment=None, **options):
     defaults = {"max_epochs": 2, "limit_val_batches": 0, "num_sanity_val_steps": 0, "logger": False}
     defaults |= {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     return Trainer(
-        accelerator="cpu",
-        devices=world(),
+        **hardware(),
         strategy=strategy or DDPStrategy(),
         plugins=[environment or Started(), *plugins],
         **defaults | options,

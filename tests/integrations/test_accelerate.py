@@ -26,7 +26,7 @@ from tests.integrations.huggingface import (
     in_launch,
     tiny_model,
 )
-from tests.ranks import on_ranks, rank, run
+from tests.ranks import on_ranks, on_real_devices, rank, run
 from tests.runtime.oracle import FAST, OVERLAP, assert_same_weights, build, loss_of
 from tests.split.layouts import mesh
 
@@ -41,7 +41,7 @@ def compare(names, tolerance=2e-6, **options):
     return expected
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_it_clips_accumulates_and_schedules_as_under_ddp():
     expected, model = compare(CLIPPING), tiny_model().train()
@@ -50,7 +50,7 @@ def test_it_clips_accumulates_and_schedules_as_under_ddp():
     compare(["backward"], max_norm=0)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_bf16():
     compare(["stage 1", "forward"], 2e-4, mixed_precision="bf16")
 
@@ -97,7 +97,7 @@ def test_one_process():
     compare(["backward"], max_norm=0)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_fp16_skips_and_holds_the_scheduler_as_the_grad_scaler_does():
     scaled = {"precision": {"loss_scale": {"init": 2.0**19}}}
@@ -108,7 +108,7 @@ def test_fp16_skips_and_holds_the_scheduler_as_the_grad_scaler_does():
             Loop(strategy, mixed_precision="fp16").run().assert_close(expected, 1e-3)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize("name", ["plain", "forward", "backward"])
 @in_launch
 def test_a_resumed_run_is_bit_identical(name, tmp_path):

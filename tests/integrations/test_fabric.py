@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import distopt
 from distopt.integrations.fabric import DistoptStrategy
 from tests.docs.examples import runs
-from tests.integrations.lightning_runs import Started
-from tests.ranks import on_ranks, rank, world
+from tests.integrations.lightning_runs import Started, hardware
+from tests.ranks import on_ranks, on_real_devices, rank, world
 from tests.runtime.oracle import (
     FAST,
     FORWARD,
@@ -42,7 +42,7 @@ def launched(strategy, *plugins):
     """`strategy` is distopt's, as a dict, or None for Fabric's DDP."""
     logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
     chosen = DDPStrategy() if strategy is None else DistoptStrategy(SMALL_BUCKETS | strategy)
-    fabric = Fabric(accelerator="cpu", devices=world(), strategy=chosen, plugins=[Started(), *plugins])
+    fabric = Fabric(**hardware(), strategy=chosen, plugins=[Started(), *plugins])
     fabric.launch()
     return fabric
 
@@ -84,7 +84,7 @@ def halving(optimizer):
     return torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize("name", ["sgd", pytest.param("adamw", marks=pytest.mark.slow)])
 def test_it_accumulates_and_schedules_as_one_process_does(name):
     expected = build()
@@ -121,7 +121,7 @@ def test_accumulation_may_begin_late(strategy):
 
 
 @pytest.mark.slow
-@on_ranks(2)
+@on_real_devices(2)
 def test_clipping():
     for options, clip in [
         ({"max_norm": 0.1}, partial(nn.utils.clip_grad_norm_, max_norm=0.1)),

@@ -30,7 +30,7 @@ from tests.integrations.lightning_runs import (
 )
 from tests.launch.commands import ROOT
 from tests.optim.muon_formula import AsOne
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_ranks, on_real_devices, rank
 from tests.runtime.oracle import (
     FAST,
     FORWARD,
@@ -83,7 +83,7 @@ def test_schedulers_and_windows_of_which_the_last_is_short(optimizer, scheduler,
     assert group["lr"] != group.get("initial_lr", 0.05)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_clipping_by_norm():
     clipped = FORWARD | {"clip": {"max_norm": 0.1}}
     expected = compare([*CLIPPABLE, clipped], gradient_clip_val=0.1, accumulate_grad_batches=3)
@@ -124,7 +124,7 @@ def test_stage_2_holds_no_local_gradient_inside_a_window_unless_it_must(strategy
     assert (seen[0][1] == seen[1][1]) == holds
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_bf16_mixed():
     def make():
         return Regression(dtype=torch.float32)
@@ -139,10 +139,10 @@ def test_bf16_mixed():
 
 
 def moved(module):
-    return distance(module, build(dtype=torch.float32))
+    return distance(module, build(dtype=torch.float32, device="cpu"))
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_bf16_true():
     options = {"precision": "bf16-true", "accumulate_grad_batches": 2}
     expected = fitted(None, Regression(), **options)
@@ -156,7 +156,7 @@ def test_bf16_true():
     assert distance(with_masters, exact) < distance(expected, exact)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_fp16_with_lightnings_scaler_or_the_strategys_scale():
     scale = 2.0**20  # It overflows at first.
 
@@ -191,7 +191,7 @@ class Normalised(Regression):
         self.net = nn.Sequential(nn.BatchNorm1d(7).double(), self.net)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_batch_norm_validates_alike():
     ours, theirs = (fitted(each, Normalised(), limit_val_batches=2) for each in (FORWARD, None))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
@@ -213,7 +213,7 @@ class Branching(Regression):
         return nn.functional.mse_loss(self.net(batch[0], extra=index % 3 > rank()), batch[1])
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_unused_parameters():
     compare(
         [{}, STAGE_2, OVERLAP], Branching, DDPStrategy(find_unused_parameters=True), accumulate_grad_batches=2

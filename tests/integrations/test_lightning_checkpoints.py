@@ -12,7 +12,7 @@ from lightning.pytorch.tuner import Tuner
 
 import distopt
 from tests.integrations.lightning_runs import Regression, fitted, fp16, hooks, one_device, trainer_for
-from tests.ranks import on_ranks, rank, run, world
+from tests.ranks import on_ranks, on_real_devices, rank, run, world
 from tests.runtime.oracle import (
     FORWARD,
     MODES,
@@ -43,13 +43,13 @@ def assert_resumes_exactly(strategy, folder, make=make, **options):
     return resumed
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize("mode", ["plain", "overlap", "forward"])
 def test_a_resumed_run_has_the_same_bits(mode, tmp_path):
     assert_resumes_exactly(MODES[mode], tmp_path, accumulate_grad_batches=2)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_master_weights_and_the_loss_scale_resume(tmp_path):
     masters = FORWARD | {"precision": {"master_weights": True}}
     assert_resumes_exactly(masters, tmp_path / "bf16", precision="bf16-true")
@@ -60,7 +60,7 @@ def test_master_weights_and_the_loss_scale_resume(tmp_path):
     assert resumed.trainer.optimizers[0].last_step.loss_scale < 2**20
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_switching_to_and_from_ddp(optimizer, tmp_path):
     path = None

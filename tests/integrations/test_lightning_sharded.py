@@ -14,7 +14,7 @@ import distopt
 from tests.integrations.huggingface import ZERO3, examples, tiny_model, weights_of
 from tests.integrations.lightning_runs import trainer_for
 from tests.integrations.test_fabric import launched
-from tests.ranks import on_ranks, rank, run, world
+from tests.ranks import each_real_device, on_ranks, on_real_devices, rank, run, world
 from tests.runtime.oracle import FAST, everyones
 from tests.split.layouts import mesh
 
@@ -65,10 +65,11 @@ def fitted(strategy, folder, ckpt_path=None, by_hand=False):
 
 
 @pytest.mark.slow
-def test_the_trainer_trains_validates_and_resumes(tmp_path):
-    expected, _ = run(2, partial(fitted, None, tmp_path / "stock"))
-    same(run(2, partial(fitted, ZERO3, tmp_path / "ours"))[1], expected)
-    same(run(2, partial(fitted, FAST, tmp_path / "by hand", by_hand=True))[1], expected)
+@each_real_device
+def test_the_trainer_trains_validates_and_resumes(on, tmp_path):
+    expected, _ = run(2, partial(fitted, None, tmp_path / "stock"), on=on)
+    same(run(2, partial(fitted, ZERO3, tmp_path / "ours"), on=on)[1], expected)
+    same(run(2, partial(fitted, FAST, tmp_path / "by hand", by_hand=True), on=on)[1], expected)
     assert (tmp_path / "ours/epoch=0.ckpt/0/distopt").is_dir()
     for number, (ranks, strategy, source) in enumerate(
         [(3, ZERO3, "ours"), (2, FAST, "ours"), (2, ZERO3, "stock")]
@@ -84,7 +85,7 @@ def with_fabric(strategy, path, resume=False):
     if resume:
         assert fabric.load(path, state) == {} and state["step"] == 1
     for step in range(state["step"], 2):
-        for number, tokens in enumerate(TOKENS.view(2, 2, world(), -1, 8)[step, :, rank()]):
+        for number, tokens in enumerate(TOKENS.to(fabric.device).view(2, 2, world(), -1, 8)[step, :, rank()]):
             with fabric.no_backward_sync(model, enabled=not number):
                 fabric.backward(model(tokens, labels=tokens).loss / 2)
         fabric.clip_gradients(model, optimizer, max_norm=0.5)
@@ -96,11 +97,12 @@ def with_fabric(strategy, path, resume=False):
 
 
 @pytest.mark.slow
-def test_fabric_trains_and_resumes(tmp_path):
-    expected, _ = run(2, partial(with_fabric, None, tmp_path / "stock"))
-    same(run(2, partial(with_fabric, ZERO3, tmp_path / "ours"))[1], expected)
+@each_real_device
+def test_fabric_trains_and_resumes(on, tmp_path):
+    expected, _ = run(2, partial(with_fabric, None, tmp_path / "stock"), on=on)
+    same(run(2, partial(with_fabric, ZERO3, tmp_path / "ours"), on=on)[1], expected)
     for ranks, strategy, source in [(3, ZERO3, "ours"), (2, FAST, "ours"), (2, ZERO3, "stock")]:
-        same(run(ranks, partial(with_fabric, strategy, tmp_path / source, resume=True))[1], expected)
+        same(run(ranks, partial(with_fabric, strategy, tmp_path / source, resume=True), on=on)[1], expected)
 
 
 @on_ranks(2)
@@ -115,7 +117,7 @@ def test_fabric_shards_a_module_before_it_has_an_optimizer(tmp_path):
         fabric.save(tmp_path, {"model": model}, filter={"model": lambda name, value: True})
 
 
-@on_ranks(2)
+@on_real_devices(2)
 def test_a_save_replaces_an_earlier_one_of_any_form(tmp_path):
     path = everyones(tmp_path)[0] / "last.ckpt"
     for strategy, epochs, only_weights in (

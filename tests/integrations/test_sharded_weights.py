@@ -26,7 +26,7 @@ from tests.integrations.huggingface import (
     trainer,
     weights_of,
 )
-from tests.ranks import on_ranks, rank, run, world
+from tests.ranks import each_real_device, on_ranks, on_real_devices, rank, run, world
 from tests.runtime.oracle import everyones
 from tests.split.layouts import mesh
 
@@ -42,7 +42,7 @@ def split_by_hand():
     return model
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize("how", ["zero3", "recomputing", "by hand"])
 @in_launch
 def test_the_trainer_clips_accumulates_evaluates_and_saves_the_model(how, tmp_path):
@@ -61,13 +61,13 @@ def test_the_trainer_clips_accumulates_evaluates_and_saves_the_model(how, tmp_pa
     assert json.loads((folder / "final/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_ranks_may_generate_answers_of_different_lengths(tmp_path):
     expected = trainer(tmp_path, STOCK, llama())
     ours = trainer(tmp_path, ZERO3, llama())
     train(expected), train(ours)
-    prompt = examples()[rank()]["input_ids"][None]
+    prompt = examples()[rank()]["input_ids"][None].to(ours.args.device)
     answers = [
         one.model.generate(prompt, max_new_tokens=2 + 3 * rank(), pad_token_id=0) for one in (ours, expected)
     ]
@@ -82,9 +82,10 @@ def saved_by(strategy, folder, checkpoint=None):
 
 
 @pytest.mark.slow
-def test_the_trainers_checkpoints_resume_on_other_ranks_and_under_other_strategies(tmp_path):
-    expected, _ = run(2, partial(saved_by, STOCK, tmp_path / "stock"))
-    run(2, partial(saved_by, ZERO3, tmp_path / "ours"))
+@each_real_device
+def test_the_trainers_checkpoints_resume_on_other_ranks_and_under_other_strategies(on, tmp_path):
+    expected, _ = run(2, partial(saved_by, STOCK, tmp_path / "stock"), on=on)
+    run(2, partial(saved_by, ZERO3, tmp_path / "ours"), on=on)
     files = {path.name for path in (tmp_path / "ours/checkpoint-2").iterdir()}
     assert "distopt" in files and not files & {"optimizer.pt", "model.safetensors"}
     for ranks, strategy, source in [(3, ZERO3, "ours"), (2, STRATEGIES["fast"], "ours"), (2, ZERO3, "stock")]:
@@ -92,7 +93,7 @@ def test_the_trainers_checkpoints_resume_on_other_ranks_and_under_other_strategi
         if TRANSFORMERS_4:  # It would take each rank's batch size from the checkpoint.
             state = checkpoint / "trainer_state.json"
             state.write_text(json.dumps(json.loads(state.read_text()) | {"train_batch_size": 6 // ranks}))
-        for result in run(ranks, partial(saved_by, strategy, tmp_path / "again", checkpoint)):
+        for result in run(ranks, partial(saved_by, strategy, tmp_path / "again", checkpoint), on=on):
             result.assert_close(expected, keys=["learning_rate"])
 
 
@@ -125,7 +126,7 @@ def test_the_best_model_is_loaded_at_the_end(adapters, only_the_model, tmp_path)
         torch.testing.assert_close(*saved, rtol=2e-4, atol=2e-4)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_a_model_without_values_is_sharded_when_the_trainer_is_built_and_then_loaded(tmp_path):
     distopt.export(folder := everyones(tmp_path)[0], llama())
@@ -151,7 +152,7 @@ def state_after_loading(strategy, folder):
     loop = Loop(strategy, adam=True, model=llama())
     loop.accelerator.load_state(folder)
     state = loop.optimizer.state_dict()["state"]
-    moments = {number: entry["exp_avg"].clone() for number, entry in state.items()}
+    moments = {number: entry["exp_avg"].to("cpu", copy=True) for number, entry in state.items()}
     loop.accelerator.save_model(loop.model, folder / "weights")
     whole = loop.accelerator.get_state_dict(loop.model)
     assert bool(whole) == (not rank() or strategy != ZERO3)
@@ -159,14 +160,17 @@ def state_after_loading(strategy, folder):
 
 
 @pytest.mark.slow
-def test_accelerate_trains_saves_and_resumes(tmp_path):
-    (middle, end), _ = run(2, partial(first_epoch, STOCK, tmp_path / "stock"))
-    (ours, our_end), _ = run(2, partial(first_epoch, ZERO3, tmp_path / "ours"))
+@each_real_device
+def test_accelerate_trains_saves_and_resumes(on, tmp_path):
+    (middle, end), _ = run(2, partial(first_epoch, STOCK, tmp_path / "stock"), on=on)
+    (ours, our_end), _ = run(2, partial(first_epoch, ZERO3, tmp_path / "ours"), on=on)
     ours.assert_close(middle, 1e-4), our_end.assert_close(end, 1e-4)
     assert not (tmp_path / "ours/optimizer.bin").exists()
-    saved = torch.load(tmp_path / "stock/optimizer.bin")["state"]
+    saved = torch.load(tmp_path / "stock/optimizer.bin", "cpu")["state"]
     for ranks, strategy, source in [(3, ZERO3, "ours"), (2, {}, "ours"), (2, ZERO3, "stock")]:
-        weights, moments, result = run(ranks, partial(state_after_loading, strategy, tmp_path / source))[0]
+        weights, moments, result = run(
+            ranks, partial(state_after_loading, strategy, tmp_path / source), on=on
+        )[0]
         expected = middle.weights, {number: entry["exp_avg"] for number, entry in saved.items()}
         torch.testing.assert_close((weights, moments), expected, rtol=1e-4, atol=1e-4)
         if ranks == 2:
@@ -209,7 +213,7 @@ def test_a_trainers_checkpoint_keeps_nothing_of_an_earlier_run_in_its_folder(tmp
         barrier()
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_all_ranks_shard_at_once_if_only_the_first_has_values(tmp_path):
     with init_empty_weights() if rank() else contextlib.nullcontext():
@@ -220,7 +224,7 @@ def test_all_ranks_shard_at_once_if_only_the_first_has_values(tmp_path):
     train(ours).assert_close(train(trainer(tmp_path, STOCK, llama())))
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @in_launch
 def test_an_adapter_is_saved_with_the_embeddings_that_peft_wants(tmp_path):

@@ -29,14 +29,14 @@ from tests.integrations.huggingface import (
     weights_of,
 )
 from tests.optim.muon_formula import AsOne
-from tests.ranks import on_ranks, rank, run
+from tests.ranks import each_real_device, on_ranks, on_real_devices, rank, run
 
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 CLIPPED = {"eval_strategy": "steps", "eval_steps": 3, "max_grad_norm": 1.2}
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize(
     ("names", "options", "tolerance"),
     [
@@ -113,7 +113,7 @@ def test_stage_2_holds_no_gradient_between_micro_batches(tmp_path):
 
 
 @pytest.mark.slow
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_fp16_skips_and_resumes_as_the_grad_scaler_does(tmp_path):
     options, scale = {"fp16": True, **SAVING}, 2.0**18
@@ -134,7 +134,7 @@ def test_fp16_skips_and_resumes_as_the_grad_scaler_does(tmp_path):
             trainer(tmp_path, STRATEGIES["backward"], **options)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize("name", ["plain", "backward", "masters", "adafactor"])
 @in_launch
 def test_a_resumed_run_is_bit_identical(name, tmp_path):
@@ -155,9 +155,10 @@ def saved_by(strategy, folder, checkpoint=None):
 
 
 @pytest.mark.slow
-def test_checkpoints_pass_between_world_sizes_and_the_stock_trainer(tmp_path):
-    expected, _ = run(2, partial(saved_by, STOCK, tmp_path / "stock"))
-    run(2, partial(saved_by, FORWARD, tmp_path / "ours"))
+@each_real_device
+def test_checkpoints_pass_between_world_sizes_and_the_stock_trainer(on, tmp_path):
+    expected, _ = run(2, partial(saved_by, STOCK, tmp_path / "stock"), on=on)
+    run(2, partial(saved_by, FORWARD, tmp_path / "ours"), on=on)
     # The stock Trainer of transformers 4 repeats its run only from the first epoch, and on one CPU rank.
     step, stock_ranks = (2, 1) if TRANSFORMERS_4 else (4, 2)
     if TRANSFORMERS_4:  # It would take each rank's batch size from the checkpoint of two ranks.
@@ -165,12 +166,12 @@ def test_checkpoints_pass_between_world_sizes_and_the_stock_trainer(tmp_path):
         state.write_text(json.dumps(json.loads(state.read_text()) | {"train_batch_size": 4}))
     for ranks, strategy, source in [(2, FORWARD, "stock"), (stock_ranks, STOCK, "ours")]:
         checkpoint = tmp_path / source / f"checkpoint-{step}"
-        for result in run(ranks, partial(saved_by, strategy, tmp_path, checkpoint)):
+        for result in run(ranks, partial(saved_by, strategy, tmp_path, checkpoint), on=on):
             result.assert_close(expected)
     saved_by(FORWARD, tmp_path, tmp_path / f"ours/checkpoint-{step}").assert_close(expected)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_the_best_model_is_kept_loaded_and_saved(tmp_path):
     options = ADAM | SAVING | {"eval_strategy": "steps", "eval_steps": 2, "save_total_limit": 2}
@@ -228,7 +229,7 @@ def test_compiled_and_evaluated_first(tmp_path):
     assert ours.model_wrapped._orig_mod is ours.model
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_training_again_with_the_same_trainer_and_with_another(tmp_path):
     def thrice(strategy):
@@ -290,7 +291,7 @@ def test_contradictions_are_refused_with_the_remedy(tmp_path):
         DistoptTrainer(tiny_model(), arguments)
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @in_launch
 def test_muon_comes_from_the_strategy_and_resumes(tmp_path):
     model, strategy = tiny_model(), FORWARD | {"optimizer": {"name": "muon", "ns_dtype": "fp64"}}

@@ -22,7 +22,7 @@ from tests.integrations.huggingface import (
     weights_of,
     with_buckets,
 )
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_ranks, on_real_devices, on_the_cpu, rank
 from tests.runtime.oracle import everyones
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def dataset(**columns):
     )
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize(
     ("kind", "columns"),
     [
@@ -71,7 +71,7 @@ def test_it_trains_the_same_adapters(kind, columns, tmp_path):
     def build(cls, **own):
         arguments = getattr(trl, f"{kind}Config")(
             str(tmp_path),
-            use_cpu=True,
+            use_cpu=on_the_cpu(),
             bf16=False,
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
@@ -112,7 +112,7 @@ def long_answers(completion_ids, **_):
     return [float(sum(ids)) for ids in completion_ids]
 
 
-@on_ranks(2)
+@on_real_devices(2)
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 @in_launch
 def test_all_weights_train_under_stage_3_beside_a_reference_model(kind, tmp_path):
@@ -132,7 +132,13 @@ def test_all_weights_train_under_stage_3_beside_a_reference_model(kind, tmp_path
 
     def trained(cls, **own):
         common = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
-        common |= {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.1, "logging_steps": 1}
+        common |= {
+            "use_cpu": on_the_cpu(),
+            "bf16": False,
+            "optim": "sgd",
+            "learning_rate": 0.1,
+            "logging_steps": 1,
+        }
         arguments = getattr(trl, f"{kind}Config")(
             str(tmp_path), save_strategy="no", disable_tqdm=True, **common, **options
         )

@@ -133,7 +133,7 @@ def test_a_report_that_cannot_be_written_is_named_before_any_part_runs(tmp_path,
 
 def test_it_lists_every_file_that_has_gpu_tests():
     marked = re.compile(
-        r"mark[.]gpu\b|@(on_(accelerators|devices|sparse_devices)|each_(device|place))\b|at=[D]EVICES"
+        r"mark[.]gpu\b|[@ ](on_(accelerators|(real_|sparse_)?devices)[(]|each_((real_)?device|place)\n)"
     )
     files = {path for path in ROOT.glob("tests/**/test_*.py") if marked.search(path.read_text("utf-8"))}
     assert files == {
