@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,7 +37,8 @@ NEEDED = [
 NEEDED_BY_TESTS = ["pytest", "pytest-timeout", "pytest-xdist", "cloudpickle", "hypothesis"]
 # The tests use only their optimizers, which need none of the packages that pip would add.
 ORACLES = ["timm", "dadaptation", "muon-optimizer", "prodigyopt", "pytorch-optimizer", "schedulefree"]
-# The most telling come first. Other tests import frameworks that need not be installed.
+FRAMEWORKS = ["transformers", "accelerate", "peft", "trl", "lightning"]
+# The most telling come first. Gloo cannot gather a DTensor on a GPU, so split models have their own part.
 TEST_FILES = {
     "streams, graphs and NCCL": """runtime: gpu streams graphs portions simulated offload pending_reads rnn
         stock_loops_on_a_device compress rereads skip_spikes lifetime""",
@@ -46,8 +47,10 @@ TEST_FILES = {
         random_compress loop stock_loops grad accumulate precision ema monitor groups weight_edits state_edits
         whole_grads fetch buffers random_operators
         any_optimizer optimizer_habits own_methods muon random_muon optimizer_lookups sleep;
-        checkpoint: resume state_dict groups export fine_tuning random;
-        functional: wrap; split: stage_3 scripts pipelines muon training saving experts random""",
+        checkpoint: resume state_dict groups random;
+        functional: wrap""",
+    "split models": """split: stage_3 scripts pipelines muon training saving experts random;
+        checkpoint: export fine_tuning""",
     "frameworks": """integrations: trainer sharded_weights accelerate lightning lightning_checkpoints
         lightning_sharded fabric trl""",
 }
@@ -56,7 +59,7 @@ _LIST_CARDS = (
     f"from torch import cuda\nfor i in range(cuda.device_count()): print({_CARD!r} + cuda.get_device_name(i))"
 )
 _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS = 3, 4
-_TEST_S = 75
+_TEST_S = 120
 _TESTING_SHARE = 0.7
 """Of a part's time, that in which tests are begun. The rest is for collecting them, and for the last one."""
 _REHEARSED = ["--for-seconds=15", "-k", "not agrees_with_float64"]
@@ -134,23 +137,33 @@ def parts(cards: int, rehearse: bool) -> list[Part]:
     pytest += [f"--numprocesses={workers}", "--maxschedchunk=1"] if workers > 1 else []
     obstacle = "Packages for the tests are missing." if absent(NEEDED_BY_TESTS) else None
 
-    def tests(area: str, share: float, **rehearsal: str) -> Part:
+    def tests(area: str, share: float, over_gloo: bool = False, **rehearsal: str) -> Part:
         environment = {"DISTOPT_REHEARSAL": "1", **rehearsal} if rehearse else {}
-        return Part(f"Tests of {area}", [*pytest, *files_of(TEST_FILES[area])], share, obstacle, environment)
+        environment |= {"DISTOPT_GPU_BACKEND": "gloo"} if over_gloo else {}
+        title = f"Tests of {area}{' over Gloo' * over_gloo}"
+        return Part(title, [*pytest, *files_of(TEST_FILES[area])], share, obstacle, environment)
 
+    frameworks = tests("frameworks", 4)
+    if lacking := absent(FRAMEWORKS):
+        frameworks = replace(frameworks, obstacle=f"It needs {', '.join(lacking)}.", optional=True)
     return [
         Part("The C extension", ["setup.py", "-q", "build_ext", "--inplace"], 2, optional=True),
-        Part("The machine", ["-m", "distopt", "doctor"], 1),
-        tests("streams, graphs and NCCL", 4),
-        tests("kernels", 3, TRITON_INTERPRET="1"),
+        Part("The machine", ["-m", "distopt", "doctor"], 1.5),
         Part("AdamW with masters against a copy", [*race, "masters"], 1.5),
         Part("LAMB against fused AdamW", [*race, "lamb"], 1.5),
-        Part("Muon against torch's", [*race, "muon"], 1),
+        Part("Muon against torch's", [*race, "muon"], 1.5),
         *(
             Part(f"GPT-2 on {n} of {cards} cards", [*race, "gpt2", f"--cards={n}"], 2)
             for n in sorted({1, cards})
         ),
+        Part("GPT-2 on one sequence", [*race, "gpt2", f"--cards={cards}", "--sequences=1"], 1.5),
+        Part("GPT-2 with Muon", [*race, "gpt2-muon", f"--cards={cards}"], 1.5),
+        tests("kernels", 3, TRITON_INTERPRET="1"),
+        tests("streams, graphs and NCCL", 4),
         tests("training and checkpoints", 4),
+        tests("training and checkpoints", 3, over_gloo=True),
+        tests("split models", 3),
+        *[frameworks] * (not rehearse),  # They do not know the simulated device.
     ]
 
 
@@ -160,6 +173,8 @@ def run(arguments: list[str], seconds: float, **variables: str) -> tuple[str, st
 
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | variables | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    # An installation that cannot be written to would be compiled anew in each process.
+    environment.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / "build/bytecode"))
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         command = [sys.executable, *arguments]
         process = psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)

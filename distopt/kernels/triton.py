@@ -41,6 +41,7 @@ DTYPES = {
 # Without fused multiply-adds, a GPU rounds as the interpreter does, in which the tests run.
 COMPILER_OPTIONS = {"num_warps": code.WARPS, "enable_fp_fusion": False}
 _REMEMBERED = 256
+_compiled: dict[Hashable, Any] = {}
 _STATE_COLUMNS = {
     "exp_avg": code.FIRST,
     "momentum_buffer": code.FIRST,
@@ -144,20 +145,30 @@ def _launch(
         lr = scalar(options.lr, device) if isinstance(options.lr, Tensor) else None
         tensors = {"lr_at": lr, "scale_at": scaling.grad_scale, "skip_at": scaling.found_inf}
         measures = which is code.MEASURE
-        code.run[(table.blocks,)](
-            table.rows,
-            squares,
-            torch.empty(table.blocks, 2, dtype=torch.float64, device=device) if measures else None,
-            len(batch.params),
+        arguments = {
+            "table": table.rows,
+            "squares": squares,
+            "partial_sums": table.rows.new_empty((table.blocks, 2), dtype=torch.float64)
+            if measures
+            else None,
+            "tensors": len(batch.params),
             **{name: 0 if tensor is None else tensor.data_ptr() for name, tensor in tensors.items()},
             **_numbers(options, trust),
-            PASS=which.value,
+            "PASS": which.value,
             **table.constants,
-            **COMPILER_OPTIONS,
-        )
+        }
+        _run((device, which.value, *table.constants.values()), table.blocks, arguments)
     if not measures:
         increment_version(batch.params)  # So that autograd notices, as with any in-place operator.
     return True
+
+
+def _run(variant: Hashable, blocks: int, arguments: dict[str, Any]) -> None:
+    """Triton would take longer to look up the compiled variant than a GPU takes to update a bucket."""
+    if (compiled := _compiled.get(variant)) is None:  # The interpreter returns None each time.
+        _compiled[variant] = code.run[(blocks,)](**arguments, **COMPILER_OPTIONS)
+    else:
+        compiled[blocks, 1, 1](*map(arguments.__getitem__, code.run.arg_names))
 
 
 def _table(options: Options, batch: Batch) -> _Table | None:

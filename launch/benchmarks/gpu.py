@@ -1,6 +1,6 @@
 """Races on GPUs. `python3 launch/run.py gpu` runs them all; for one of them:
 
-    python launch/benchmarks/gpu.py masters|lamb|muon|gpt2 [--cards N] [--sequences N] [--rehearse]
+    python launch/benchmarks/gpu.py masters|lamb|muon|gpt2|gpt2-muon [--cards N] [--sequences N] [--rehearse]
 
 The contenders take turns. A ratio is the median of those within a round. docs/accelerators.md has the method.
 """
@@ -17,7 +17,7 @@ import report
 import torch
 from contenders import ADAMW, CLIP_RULE, DDP_CLIP, FAST_CLIP, FLOOR, LAMB, fused_adamw
 from measure import check_losses, measure
-from muon_contenders import MUON
+from muon_contenders import MUON, WHOLE
 from scenarios import ORACLE, Scenario
 from torch import Tensor
 from workloads import Batch, Workload
@@ -168,11 +168,14 @@ def muon(setup: Setup) -> str:
     return f"{table}\n\n{accuracy}\n{verdict(finding, '1', ratio <= 1)}"
 
 
-def gpt2(setup: Setup, cards: int) -> str:
-    # In bf16, a weight that is rounded the other way shows in the loss.
-    rule = replace(CLIP_RULE, loss_tolerance=0.02, checked_steps=20)
+def gpt2(setup: Setup, cards: int, with_muon: bool) -> str:
+    # In bf16, a weight that is rounded the other way shows in the loss. Later steps magnify that.
+    rule = replace(CLIP_RULE, loss_tolerance=0.01, checked_steps=14)
     ours = {"`fast`": FAST_CLIP} | {name: rule.under(name, strategy) for name, strategy in STRATEGIES.items()}
     contenders = {"floor": FLOOR, ORACLE: DDP_CLIP} | ours
+    if with_muon:
+        rule, ours = replace(rule, loss_tolerance=0.05, checked_steps=8), {"Muon": WHOLE["fast"]}
+        contenders = {"floor": FLOOR, ORACLE: WHOLE["ddp"]} | ours
     workload = Workload(partial(GPT2, setup), setup.batch)
     scenario = Scenario(workload, contenders, rule, ranks=cards, rounds=setup.rounds, steps=3)
     outcome = measure(scenario)
@@ -188,7 +191,7 @@ UPDATES = {"masters": masters, "lamb": lamb, "muon": muon}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("race", choices=[*UPDATES, "gpt2"])
+    parser.add_argument("race", choices=[*UPDATES, "gpt2", "gpt2-muon"])
     parser.add_argument("--cards", type=int, default=1, help="for gpt2; the other races take one")
     parser.add_argument("--sequences", type=int, default=8, help="in each rank's batch, for gpt2")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU")
@@ -197,8 +200,8 @@ def main() -> None:
         parser.error(f"torch sees {torch.cuda.device_count()} GPUs. Give 1 up to that many, or --rehearse.")
     setup = replace(REHEARSAL if args.rehearse else REAL, sequences=args.sequences)
     try:
-        if args.race == "gpt2":
-            print(gpt2(setup, args.cards))
+        if args.race not in UPDATES:
+            print(gpt2(setup, args.cards, with_muon=args.race == "gpt2-muon"))
         else:
             print(run_on_ranks(1, UPDATES[args.race], setup)[0])
     except DistoptError as error:

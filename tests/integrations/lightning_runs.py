@@ -42,7 +42,9 @@ class Started(LightningEnvironment):
         return rank() // ranks_per_host()
 
 
-def hardware():
+def hardware(stock):
+    # Lightning builds DDP on a side stream, of which torch warns.
+    warnings.filterwarnings("ignore" if stock else "error", "The AccumulateGrad node's stream")
     hosts = world() // ranks_per_host()
     return {"accelerator": own_device().type, "devices": ranks_per_host(), "num_nodes": hosts}
 
@@ -102,7 +104,7 @@ def trainer_for(strategy, plugins=(), environment=None, **options):
     defaults = {"max_epochs": 2, "limit_val_batches": 0, "num_sanity_val_steps": 0, "logger": False}
     defaults |= {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     return Trainer(
-        **hardware(),
+        **hardware(stock=not isinstance(strategy, DistoptStrategy)),
         strategy=strategy or DDPStrategy(),
         plugins=[environment or Started(), *plugins],
         **defaults | options,

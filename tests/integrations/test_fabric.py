@@ -42,7 +42,7 @@ def launched(strategy, *plugins):
     """`strategy` is distopt's, as a dict, or None for Fabric's DDP."""
     logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
     chosen = DDPStrategy() if strategy is None else DistoptStrategy(SMALL_BUCKETS | strategy)
-    fabric = Fabric(**hardware(), strategy=chosen, plugins=[Started(), *plugins])
+    fabric = Fabric(**hardware(stock=strategy is None), strategy=chosen, plugins=[Started(), *plugins])
     fabric.launch()
     return fabric
 

@@ -28,7 +28,7 @@ if reason := builders.TritonBuilder().why_not(DEVICE):
 else:
     # The interpreter also computes the elements past a tensor's end, and numpy warns of those.
     pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-    from distopt.kernels import blocks_triton, triton, triton_device
+    from distopt.kernels import blocks_triton, triton
 
 each_trust = pytest.mark.parametrize("trust", TRUSTS.values(), ids=TRUSTS)
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -78,8 +78,7 @@ def test_one_launch_does_it_all_and_a_trust_ratio_takes_two(dtype, trust):
     for batch in (narrow, wide):
         batch.params[0][:5] = 7.0
     wide.masters[0][:5] = 7.0
-    kind = type(triton_device.run)  # A launch is `kernel[grid](...)`.
-    with mock.patch.object(kind, "__getitem__", autospec=True, side_effect=kind.__getitem__) as launch:
+    with mock.patch.object(triton, "_run", side_effect=triton._run) as launch:
         run(without_fallback(), options, trust, narrow, scaling)
     assert launch.call_count == (2 if trust else 1) and narrow.params[1]._version > 0
     run(without_fallback(), replace(options, lr=0.125), trust, wide, scaling)
@@ -164,7 +163,7 @@ def with_a_wrong_eps():
 FAULTS = {
     "weights differ from the reference's for Adam": with_a_wrong_eps,
     "raised RuntimeError: no compiler": lambda: mock.patch.object(
-        type(triton_device.run), "__getitem__", side_effect=RuntimeError("no compiler")
+        triton, "_run", side_effect=RuntimeError("no compiler")
     ),
 }
 

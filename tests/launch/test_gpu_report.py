@@ -78,9 +78,9 @@ def test_a_fresh_checkout_rehearses_every_part_with_only_what_it_asks_for(tmp_pa
     assert "missing" not in bare.gpu(checkout, "--rehearse", "--seconds=3000")
     text = (checkout / "gpu-report.md").read_text(encoding="utf-8")
     assert "its extension was not built" in " ".join(text.split())
-    assert len(re.findall(r"^- Tests of .* \d+ passed", text, re.MULTILINE)) == 3
-    assert "This is a rehearsal" in text and text.count("The losses agree") == 2
-    assert len(re.findall(r"^- .* The target is .*: (met|MISSED)", text, re.MULTILINE)) == 4
+    assert len(re.findall(r"^- Tests of .* \d+ passed", text, re.MULTILINE)) == 5
+    assert "This is a rehearsal" in text and text.count("The losses agree") == 4
+    assert len(re.findall(r"^- .* The target is .*: (met|MISSED)", text, re.MULTILINE)) == 7
 
 
 def test_it_asks_for_all_that_distopt_needs():

@@ -175,8 +175,9 @@ class BufferSync:
         """Look out for the next forward, unless the compiler has hidden all so far."""
         self._open()
         self._ever_seen, self._seen, self._follows = self._ever_seen or self._seen, False, False
-        hidden = not self._ever_seen and self.window.count and was_traced(self._model)
-        if self._transport is not None and not hidden:
+        if self._transport is None:
+            return
+        if self._ever_seen or not self.window.count or not was_traced(self._model):
             self._close_gates()
 
     def _close_gates(self) -> None:
