@@ -46,11 +46,11 @@ TEST_FILES = {
     "training and checkpoints": """runtime: parity random_late random random_loops random_habits
         random_compress loop stock_loops grad accumulate precision ema monitor groups weight_edits state_edits
         whole_grads fetch buffers random_operators
-        any_optimizer optimizer_habits own_methods muon random_muon optimizer_lookups sleep;
+        any_optimizer optimizer_habits own_methods muon random_muon optimizer_lookups;
         checkpoint: resume state_dict groups random;
         functional: wrap""",
     "split models": """split: stage_3 scripts pipelines muon training saving experts random;
-        checkpoint: export fine_tuning""",
+        checkpoint: export fine_tuning; runtime: sleep""",
     "frameworks": """integrations: trainer sharded_weights accelerate lightning lightning_checkpoints
         lightning_sharded fabric trl""",
 }

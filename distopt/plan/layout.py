@@ -118,6 +118,8 @@ class Setting:
     backend: str = "gloo"
     kernel_widens: bool = True
     """The update reads a gradient that is narrower than the masters as it is, without a copy."""
+    matrix_factor: int = 1
+    """So many times larger are the buckets of whole matrices that are not sharded."""
 
     @property
     def direct(self) -> bool:
@@ -250,7 +252,7 @@ def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -
     totals = Counter[int]()
     for spec in specs:
         totals[spec.cohort] += spec.room * ITEM_BYTES[spec.dtype]
-    runs = [(members, None) for members in _members(specs, policy, setting.bucket_bytes)]
+    runs = [(members, None) for members in _members(specs, policy, setting)]
     for members, workers in (*runs, *_dealt(specs, policy, setting.bucket_bytes)):
         first = specs[members[0]]
         own = _ownership(first, policy)
@@ -324,8 +326,9 @@ def _burdens(specs: Sequence[ParamSpec]) -> dict[str, int]:
     return {name: own * sizes[cohort] // totals[cohort] for (name, cohort), own in work.items() if own}
 
 
-def _members(specs: Sequence[ParamSpec], policy: Policy, limit: float) -> Iterator[list[int]]:
+def _members(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -> Iterator[list[int]]:
     """Runs of like parameters that fill a bucket. A large or sparse one has its own, and so has a block."""
+    limit = setting.bucket_bytes
     blocks: dict[str, list[int]] = defaultdict(list)
     filling: dict[tuple, list[int]] = defaultdict(list)
     filled: dict[tuple, int] = defaultdict(int)
@@ -343,7 +346,7 @@ def _members(specs: Sequence[ParamSpec], policy: Policy, limit: float) -> Iterat
         kind = spec.kind
         filling[kind].append(index)
         filled[kind] += size
-        if filled[kind] >= limit:
+        if filled[kind] >= limit * (setting.matrix_factor if spec.cost else 1):
             del filled[kind]
             yield filling.pop(kind)
     yield from filling.values()

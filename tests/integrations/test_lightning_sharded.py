@@ -75,7 +75,7 @@ def test_the_trainer_trains_validates_and_resumes(on, tmp_path):
         [(3, ZERO3, "ours"), (2, FAST, "ours"), (2, ZERO3, "stock")]
     ):
         checkpoint = tmp_path / source / "epoch=0.ckpt"
-        same(run(ranks, partial(fitted, strategy, tmp_path / str(number), checkpoint))[1], expected)
+        same(run(ranks, partial(fitted, strategy, tmp_path / str(number), checkpoint), on=on)[1], expected)
 
 
 def with_fabric(strategy, path, resume=False):

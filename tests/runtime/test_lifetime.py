@@ -1,6 +1,7 @@
 """What an optimizer keeps alive, and how long it waits."""
 
 import gc
+import time
 import weakref
 from datetime import timedelta
 
@@ -11,10 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from distopt.optimizer import engine_of
+from distopt.runtime.core import shelf
+from distopt.runtime.core.worker import CommWorker
+from distopt.transport import Group
 from tests.places import own_device
 from tests.ranks import on_accelerators, on_ranks, rank
 from tests.runtime.layers import wrap_layers
-from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, build, loss_of
+from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, build, everyones, loss_of
 from tests.runtime.test_pending_reads import held_up
 
 ALL_MODES = MODES | {"fast": FAST}
@@ -125,6 +129,29 @@ def test_nor_does_one_on_a_device():
     optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device=own_device())
     assert not (found := garbage_of(step)), found
     optimizer.close()
+
+
+@on_accelerators(2)
+@pytest.mark.parametrize("mode", ["plain", "fast"])
+def test_a_dropped_optimizer_cuts_off_no_rank_that_is_still_receiving(mode):
+    model, events, drain, abort = build(), {}, CommWorker.drain, Group.abort
+    optimizer = distopt.wrap(model, OPTIMIZERS["sgd"](model.parameters()), ALL_MODES[mode])
+    update(model, optimizer)
+
+    def slowly(worker):
+        time.sleep(0.2 * rank())
+        drain(worker)
+        events["drained"] = time.monotonic()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shelf, "_CLOSING_S", 60)
+        patch.setattr(CommWorker, "drain", slowly)
+        patch.setattr(
+            Group, "abort", lambda group: events.setdefault("aborted", time.monotonic()) and abort(group)
+        )
+        threaded = engine_of(optimizer).context.worker.threaded
+        del optimizer
+    assert threaded or min(everyones(events["aborted"])) > max(everyones(events["drained"]))
 
 
 @on_ranks(2)

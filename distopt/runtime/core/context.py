@@ -215,20 +215,24 @@ class RankContext:
         self._replaced = True
 
     def close(self, together: bool) -> None:
-        """Unless all ranks are known to close `together`, this waits for none of them."""
+        """Unless all ranks are known to close `together`, this waits at most a moment for them."""
         if not self.closed:
             self.closed = True
             self.worker.close()
             self.control.group.close()  # First, so that a rank that waits for this one hears of it.
-            if not (together or self.worker.threaded) and self.failure is None:
+            aborts = not (together or self.worker.threaded) and self.failure is None
+            if aborts:
                 self.worker.drain()  # The others, and the weights, need what was launched.
+            self.shelf.close(self._offers)
+            self._offers = {}
+            if aborts:
+                # NCCL's kernel ends before its last data has arrived, and an abort would drop that data.
+                self.shelf.await_others(always=True)
                 self._abort()
             while self._on_close:
                 self._on_close.pop()(together)
             if self.pipe is not None:
                 self.pipe.close(together)
-            self.shelf.close(self._offers)
-            self._offers = {}
             while self._among:
                 self._among.popitem()[1].close()
             for holders in self._holders.values():

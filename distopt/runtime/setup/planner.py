@@ -33,6 +33,8 @@ from distopt.transport import Control, choose
 # Measured on a CPU: smaller buckets cost time per bucket, and larger ones memory. Elsewhere, DDP's size.
 _AUTO_BUCKET_MB = {"cpu": 8.0}
 _ACCELERATOR_BUCKET_MB = 25.0
+# A bucket's matrices of one shape share their launches. With fewer of them, a GPU would wait for the host.
+_MATRIX_FACTOR = 4
 _NAMED = 16
 
 
@@ -184,6 +186,7 @@ class Planner:
             )
 
         size = job.settings[0].bucket_mb
+        factor = _MATRIX_FACTOR if size == "auto" and self.device.type != "cpu" else 1
         size = _AUTO_BUCKET_MB.get(self.device.type, _ACCELERATOR_BUCKET_MB) if size == "auto" else size
         ranks = [place.rank for place in job.resolution.places]
         heading = chain.lines(" + ".join(type(optimizer).__name__ for optimizer in inventory.optimizers))
@@ -191,7 +194,8 @@ class Planner:
         def all_notes(plan: Plan) -> list[str]:
             return [*(note for stage in chain.stages for note in stage.notes(plan, workload)), *notes]
 
-        setting = Setting(size * 2**20, self.transport, self.backend, all(one.widens for one, _ in chosen))
+        widens = all(one.widens for one, _ in chosen)
+        setting = Setting(size * 2**20, self.transport, self.backend, widens, factor)
         for index, habits in self.habits.items():
             optimizer, in_parts = inventory.optimizers[index], self.in_parts(inventory, index)
             notes.append(unknown_optimizers.note(optimizer, habits, chain.policy, in_parts))
