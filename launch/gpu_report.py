@@ -60,7 +60,7 @@ _LIST_CARDS = (
 )
 _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS = 3, 4
 _TEST_S = 120
-_TESTING_SHARE = 0.7
+_TESTING_SHARE = 0.45
 """Of a part's time, that in which tests are begun. The rest is for collecting them, and for the last one."""
 _REHEARSED = ["--for-seconds=15", "-k", "not agrees_with_float64"]
 _SUMMARY = re.compile(r".* The target is .*|^\d+ (?:passed|failed|skipped|error).*(?= in \d)", re.MULTILINE)
@@ -143,7 +143,7 @@ def parts(cards: int, rehearse: bool) -> list[Part]:
         title = f"Tests of {area}{' over Gloo' * over_gloo}"
         return Part(title, [*pytest, *files_of(TEST_FILES[area])], share, obstacle, environment)
 
-    frameworks = tests("frameworks", 4)
+    frameworks = tests("frameworks", 6)
     if lacking := absent(FRAMEWORKS):
         frameworks = replace(frameworks, obstacle=f"It needs {', '.join(lacking)}.", optional=True)
     return [
@@ -205,6 +205,8 @@ def run_all(todo: list[Part], heading: str, report: Path, deadline: float) -> bo
         seconds = (deadline - start) * part.share / shares
         usable = f"{seconds * _TESTING_SHARE:.0f}"
         arguments = [argument.replace("{seconds}", usable) for argument in part.arguments]
+        if arguments != part.arguments:  # Its last test may take some of the later parts' time.
+            seconds = min(seconds + _TEST_S / 2, deadline - start)
         outcome, output = (
             ("NOT RUN", part.obstacle) if part.obstacle else run(arguments, seconds, **part.environment)
         )

@@ -97,13 +97,7 @@ def fp16(scale):
 def trainer_for(strategy, plugins=(), environment=None, **options):
     """`strategy` is distopt's, as a dict, or else Lightning's. None is Lightning's DDP."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    for noise in (
-        "does not have many workers",
-        "exists and is not empty",
-        "LeafSpec",
-        "in eval mode",
-        "GPU available",
-    ):
+    for noise in ("does not have many workers", "exists and is not empty", "LeafSpec", "in eval mode"):
         warnings.filterwarnings("ignore", f".*{noise}")
     if isinstance(strategy, dict):
         strategy = DistoptStrategy(SMALL_BUCKETS | strategy)

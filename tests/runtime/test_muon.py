@@ -13,6 +13,7 @@ from distopt.kernels.orthogonal import operations
 from distopt.meta import Chain
 from distopt.optim import Muon
 from distopt.plan import ParamSpec, Plan, Setting
+from distopt.runtime.setup import planner
 from distopt.strategy import resolve_world
 from tests.checkpoint.runs import assert_identical
 from tests.optim.test_muon import TORCHS
@@ -223,6 +224,18 @@ def test_a_7b_llama_is_dealt_evenly_into_buckets_with_equal_parts(ranks, limit):
     assert max(plan.operations) <= limit * sum(plan.operations) / ranks
     assert all(isinstance(bucket.cuts, range) for bucket in plan._buckets)
     assert sum(bucket.size for bucket in plan._buckets) <= 1.06 * sum(spec.numel for spec in specs)
+
+
+@on_devices(1)
+def test_on_an_accelerator_more_matrices_share_their_launches_unless_the_size_is_given():
+    def buckets(strategy):
+        model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(8))).to(own_device())
+        optimizer = distopt.wrap(model, distopt.optim.Muon(model.parameters()), strategy)
+        return len(optimizer.plan._buckets)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(planner._AUTO_BUCKET_MB, own_device().type, 2**-9)
+        assert (buckets({}), buckets({"bucket_mb": 2**-9})) == (4 if own_device().type == "cpu" else 1, 4)
 
 
 @pytest.mark.slow
