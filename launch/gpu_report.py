@@ -20,7 +20,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SECONDS = 540
+SECONDS = 900
 NEEDED = [
     "torch",
     "numpy",
@@ -60,6 +60,8 @@ _LIST_CARDS = (
 )
 _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS = 3, 4
 _TEST_S = 120
+_OVERDRAFT = 3
+"""A part may take so many times its share, since the first use of a kernel compiles it."""
 _TESTING_SHARE = 0.45
 """Of a part's time, that in which tests are begun. The rest is for collecting them, and for the last one."""
 _REHEARSED = ["--for-seconds=15", "-k", "not agrees_with_float64"]
@@ -131,6 +133,7 @@ def parts(cards: int, rehearse: bool) -> list[Part]:
         "gpu",
         f"--timeout={_TEST_S}",
     ]
+    pytest += ["-p", "xdist.plugin", "-p", "pytest_timeout"]  # The machine's other plugins stay off.
     pytest += ["-o", "failures_at_once=true"]  # Or a part that is stopped would not show their causes.
     pytest += ["--continue-on-collection-errors", *(_REHEARSED if rehearse else ["--for-seconds={seconds}"])]
     workers = min((os.cpu_count() or 1) // _CORES_PER_TEST_WORKER, _MOST_TEST_WORKERS)
@@ -138,7 +141,8 @@ def parts(cards: int, rehearse: bool) -> list[Part]:
     obstacle = "Packages for the tests are missing." if absent(NEEDED_BY_TESTS) else None
 
     def tests(area: str, share: float, over_gloo: bool = False, **rehearsal: str) -> Part:
-        environment = {"DISTOPT_REHEARSAL": "1", **rehearsal} if rehearse else {}
+        environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        environment |= {"DISTOPT_REHEARSAL": "1", **rehearsal} if rehearse else {}
         environment |= {"DISTOPT_GPU_BACKEND": "gloo"} if over_gloo else {}
         title = f"Tests of {area}{' over Gloo' * over_gloo}"
         return Part(title, [*pytest, *files_of(TEST_FILES[area])], share, obstacle, environment)
@@ -205,8 +209,7 @@ def run_all(todo: list[Part], heading: str, report: Path, deadline: float) -> bo
         seconds = (deadline - start) * part.share / shares
         usable = f"{seconds * _TESTING_SHARE:.0f}"
         arguments = [argument.replace("{seconds}", usable) for argument in part.arguments]
-        if arguments != part.arguments:  # Its last test may take some of the later parts' time.
-            seconds = min(seconds + _TEST_S / 2, deadline - start)
+        seconds = min(seconds * _OVERDRAFT, deadline - start)
         outcome, output = (
             ("NOT RUN", part.obstacle) if part.obstacle else run(arguments, seconds, **part.environment)
         )
