@@ -171,17 +171,17 @@ def muon(setup: Setup) -> str:
 def gpt2(setup: Setup, cards: int, with_muon: bool) -> str:
     # In bf16, a weight that is rounded the other way shows in the loss. Later steps magnify that.
     rule = replace(CLIP_RULE, loss_tolerance=0.01, checked_steps=14)
-    ours = {"`fast`": FAST_CLIP} | {name: rule.under(name, strategy) for name, strategy in STRATEGIES.items()}
+    ours = {"fast": FAST_CLIP} | {name: rule.under(name, strategy) for name, strategy in STRATEGIES.items()}
     contenders = {"floor": FLOOR, ORACLE: DDP_CLIP} | ours
     if with_muon:
-        rule, ours = replace(rule, loss_tolerance=0.05, checked_steps=8), {"Muon": WHOLE["fast"]}
+        rule, ours = replace(rule, loss_tolerance=0.05, checked_steps=8), {"fast": WHOLE["fast"]}
         contenders = {"floor": FLOOR, ORACLE: WHOLE["ddp"]} | ours
     workload = Workload(partial(GPT2, setup), setup.batch)
     scenario = Scenario(workload, contenders, rule, ranks=cards, rounds=setup.rounds, steps=3)
     outcome = measure(scenario)
     seconds = {name: result.figures for name, result in outcome.results.items()}
-    ratio = race.ratio(seconds[best := race.fastest(seconds, ours)], seconds[ORACLE]).median
-    finding = f"With {best}, a step takes {ratio:.2f} times as long as under DDP."
+    ratio = race.ratio(seconds["fast"], seconds[ORACLE]).median
+    finding = f"Under `fast`, a step takes {ratio:.2f} times as long as under DDP."
     notes = [report.conditions(scenario, outcome), check_losses(scenario, outcome)]
     return "\n".join([report.table(scenario, outcome), "", *notes, verdict(finding, "1", ratio <= 1)])
 

@@ -14,7 +14,7 @@ from distopt.runtime.buckets.bucket import OptimizedBucket
 from tests.places import own_device
 from tests.ranks import on_accelerators, on_devices, on_ranks, rank, world
 from tests.runtime import habits
-from tests.runtime.oracle import MODES, OVERLAP, Pair, assert_same_weights, build, loss_of
+from tests.runtime.oracle import MODES, OVERLAP, Pair, assert_same_weights, build, everyones, loss_of
 from tests.runtime.test_any_optimizer import UNKNOWN
 from tests.runtime.test_simulated import pair_in
 
@@ -209,12 +209,16 @@ def test_so_does_one_restored_row():
 @on_accelerators(2)
 def test_on_a_device_that_raises_once_the_samples_have_arrived():
     pair = pair_in(OVERLAP)
-    with pytest.raises(distopt.DistoptError, match=r"edited \(second.weight\)"):
-        perturbed_step(pair.module, pair.optimizer, RESTORES["copy_"], [rank()])  # An idle GPU raises here.
+    # A rank whose GPU is idle raises in the first step, and the other then only loses its connection.
+    with pytest.raises(
+        distopt.DistoptError, match=r"edited \(second.weight\)|that rank's own error"
+    ) as caught:
+        perturbed_step(pair.module, pair.optimizer, RESTORES["copy_"], [rank()])
         torch.accelerator.synchronize()
         loss_of(pair.model, 1, rank()).backward()
         pair.optimizer.step()
     pair.optimizer.close()
+    assert any(everyones("edited" in str(caught.value)))
 
 
 @on_accelerators(2)
