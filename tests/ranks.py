@@ -28,6 +28,7 @@ from distopt.plan import flow
 from distopt.runtime import Engine
 from distopt.runtime.backward import conveyor
 from distopt.runtime.buckets import pack
+from distopt.runtime.core import context as rank_context
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.step import updates
 from distopt.transport import p2p, shared
@@ -150,6 +151,8 @@ def _serve(index, size, store, pipe, place):
         timeout = timedelta(seconds=TIMEOUT_S)
         dist.init_process_group(backend, f"file://{store}", rank=index, world_size=size, timeout=timeout)
     wrapping.Engine = _starting_apart
+    if place != CUDA:  # Only the real NCCL needs it.
+        rank_context.GRACE_S = 0
     _set_sizes(_TINY_SIZES)
     measuring = _measure_coverage()
     gc.freeze()

@@ -260,7 +260,7 @@ def make_buckets(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -
             dealers[key] = Dealer((own.shares or [1] * own.size)[: own.owners])
         bucket = _bucket(members, specs, policy, own, setting, dealers[key], burdens, workers)
         limit = max(setting.bucket_bytes, totals[first.cohort] * _LEAST_PORTION)
-        # A bucket of small tensors stays under twice the limit. A direct transport has chunks of its own.
+        # Only a single tensor travels in portions. A direct transport has chunks of its own.
         oversized = len(members) == 1 and bucket.nbytes >= 2 * limit > 0
         if oversized and not (setting.direct or bucket.sparse or bucket.block or bucket.local):
             most = max(1, bucket.size // bucket.alignment // own.owners)

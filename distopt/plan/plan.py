@@ -194,9 +194,15 @@ class Plan:
         transport = self._setting.transport
         if not self._setting.direct:
             transport += f" ({self._setting.backend})"
+        size, factor = show_bytes(self._setting.bucket_bytes), self._setting.matrix_factor
+        whole = (
+            self._specs[one.slots[0].param] for one in self._buckets if not (one.sharded or one.computers)
+        )
+        if factor > 1 and any(spec.cost for spec in whole):
+            size += f", or {show_bytes(self._setting.bucket_bytes * factor)} for Muon"
         return [
             f"{len(self._specs)} tensors with {numel:,} elements in {buckets} of about "
-            f"{show_bytes(self._setting.bucket_bytes)}; transport: {transport}",
+            f"{size}; transport: {transport}",
             f".grad is consumed by {self._policy.consumed_by}"
             if consumed
             else f".grad holds the average, as under {'FSDP2' if self._policy.split.fsdp else 'DDP'}",

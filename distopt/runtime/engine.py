@@ -110,7 +110,7 @@ class Engine:
         else:
             self._hooks.close()
             window.gradients.take_over(earlier.gradients)
-        if self.context.ownership.sharded or self.context.split or not self.context.worker.threaded:
+        if self.context.ownership.sharded or self.context.split:
             self.context.shelf.serve()
         self._buffers.window, wholes = window, Wholes(window)
         self._stepper = stepper = Stepper(window, inventory, self._buffers)
@@ -467,7 +467,7 @@ class Engine:
         )
 
     def expect_all_to_close(self) -> None:
-        """Without this, as at exit or for a dropped optimizer, `close` hardly waits for other ranks."""
+        """Without this, as at exit or for an optimizer that is dropped, `close` waits for no other rank."""
         self.all_close = True
 
     def _release(self) -> None:

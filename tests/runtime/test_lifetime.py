@@ -1,9 +1,9 @@
 """What an optimizer keeps alive, and how long it waits."""
 
 import gc
-import time
 import weakref
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from distopt.optimizer import engine_of
-from distopt.runtime.core import shelf
+from distopt.runtime.core import context
 from distopt.runtime.core.worker import CommWorker
 from distopt.transport import Group
 from tests.places import own_device
-from tests.ranks import on_accelerators, on_ranks, rank
+from tests.ranks import on_accelerators, on_ranks, on_simulated, rank
 from tests.runtime.layers import wrap_layers
-from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, build, everyones, loss_of
+from tests.runtime.oracle import FAST, MODES, OPTIMIZERS, build, loss_of
 from tests.runtime.test_pending_reads import held_up
 
 ALL_MODES = MODES | {"fast": FAST}
@@ -131,27 +131,18 @@ def test_nor_does_one_on_a_device():
     optimizer.close()
 
 
-@on_accelerators(2)
+@on_simulated(2)
 @pytest.mark.parametrize("mode", ["plain", "fast"])
-def test_a_dropped_optimizer_cuts_off_no_rank_that_is_still_receiving(mode):
-    model, events, drain, abort = build(), {}, CommWorker.drain, Group.abort
+def test_a_dropped_optimizer_lets_its_last_data_arrive_before_it_aborts(mode):
+    model, events, drain, abort = build(), [], CommWorker.drain, Group.abort
     optimizer = distopt.wrap(model, OPTIMIZERS["sgd"](model.parameters()), ALL_MODES[mode])
     update(model, optimizer)
-
-    def slowly(worker):
-        time.sleep(0.2 * rank())
-        drain(worker)
-        events["drained"] = time.monotonic()
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shelf, "_CLOSING_S", 60)
-        patch.setattr(CommWorker, "drain", slowly)
-        patch.setattr(
-            Group, "abort", lambda group: events.setdefault("aborted", time.monotonic()) and abort(group)
-        )
-        threaded = engine_of(optimizer).context.worker.threaded
+        patch.setattr(context, "time", SimpleNamespace(sleep=lambda _: events.append("pause")))
+        patch.setattr(CommWorker, "drain", lambda worker: drain(worker) or events.append("drained"))
+        patch.setattr(Group, "abort", lambda group: events.append("abort") or abort(group))
         del optimizer
-    assert threaded or min(everyones(events["aborted"])) > max(everyones(events["drained"]))
+    assert events[:3] == ["drained", "pause", "abort"]
 
 
 @on_ranks(2)

@@ -231,7 +231,9 @@ def test_on_an_accelerator_more_matrices_share_their_launches_unless_the_size_is
     def buckets(strategy):
         model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(8))).to(own_device())
         optimizer = distopt.wrap(model, distopt.optim.Muon(model.parameters()), strategy)
-        return len(optimizer.plan._buckets)
+        count = len(optimizer.plan._buckets)
+        assert ("or 8.0 KiB for Muon" in str(optimizer.plan)) == (count == 1)
+        return count
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(planner._AUTO_BUCKET_MB, own_device().type, 2**-9)

@@ -1,6 +1,7 @@
 """This rank's place among the others, its connections to them, and whether those still work."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import compress, count
@@ -21,6 +22,9 @@ from distopt.runtime.core.worker import CommWorker, has_thread
 from distopt.transport import Control, Group, Transport, connect
 from distopt.transport.block_sparse import BlockSparse
 from distopt.transport.grouped import Grouped
+
+# NCCL's kernel ends before its last data has reached the other ranks, and an abort drops what is under way.
+GRACE_S = 1.0
 
 
 class Disagreement(StrategyError):
@@ -215,24 +219,22 @@ class RankContext:
         self._replaced = True
 
     def close(self, together: bool) -> None:
-        """Unless all ranks are known to close `together`, this waits at most a moment for them."""
+        """Unless all ranks are known to close `together`, this waits for none of them."""
         if not self.closed:
             self.closed = True
             self.worker.close()
             self.control.group.close()  # First, so that a rank that waits for this one hears of it.
-            aborts = not (together or self.worker.threaded) and self.failure is None
-            if aborts:
+            if not (together or self.worker.threaded) and self.failure is None:
                 self.worker.drain()  # The others, and the weights, need what was launched.
-            self.shelf.close(self._offers)
-            self._offers = {}
-            if aborts:
-                # NCCL's kernel ends before its last data has arrived, and an abort would drop that data.
-                self.shelf.await_others(always=True)
+                if self.size > 1 or self.pipe is not None:
+                    time.sleep(GRACE_S)
                 self._abort()
             while self._on_close:
                 self._on_close.pop()(together)
             if self.pipe is not None:
                 self.pipe.close(together)
+            self.shelf.close(self._offers)
+            self._offers = {}
             while self._among:
                 self._among.popitem()[1].close()
             for holders in self._holders.values():

@@ -183,9 +183,8 @@ class Shelf:
                 self._live, self._kept = {}, {}
             self._is_over = True
 
-    def await_others(self, always: bool = False) -> None:
-        """Without `always`, only if they can all have closed."""
-        if self._responder is not None and (always or self._has_left or self._problem):
+    def await_others(self) -> None:
+        if self._responder is not None and (self._has_left or self._problem):
             self._responder.join(_CLOSING_S)
 
     # Answering.
