@@ -151,8 +151,7 @@ def _serve(index, size, store, pipe, place):
         timeout = timedelta(seconds=TIMEOUT_S)
         dist.init_process_group(backend, f"file://{store}", rank=index, world_size=size, timeout=timeout)
     wrapping.Engine = _starting_apart
-    if place != CUDA:  # Only the real NCCL needs it.
-        rank_context.GRACE_S = 0
+    rank_context.GRACE_S = 0.2 if place == CUDA else 0  # Tests drop many optimizers.
     _set_sizes(_TINY_SIZES)
     measuring = _measure_coverage()
     gc.freeze()
