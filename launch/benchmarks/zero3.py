@@ -1,6 +1,6 @@
 """From the meta device to the first save, with sharded weights: peak memory, and the time to save and load.
 
-python launch/benchmarks/zero3.py [--scale 10] [--nproc 4] [--rounds 3] [--write]
+python launch/benchmarks/zero3.py [--scale 3] [--nproc 4] [--rounds 3] [--write]
 """
 
 import argparse
@@ -117,7 +117,7 @@ def measure(title: str, args: argparse.Namespace, folder: Path) -> tuple[float, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--scale", type=float, default=10, help="parameters, relative to the reference model")
+    parser.add_argument("--scale", type=float, default=3, help="parameters, relative to the reference model")
     parser.add_argument("--nproc", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3, help="turns of each contender; the median counts")
     parser.add_argument("--write", action="store_true", help="rewrite the table in results.md")
