@@ -52,7 +52,10 @@ class Counted:
     """Stands in for Triton's device code, which the simulated device cannot run. A launch is all it makes."""
 
     def __getitem__(self, grid):
-        return lambda table, *_, **__: table.clone()
+        def launch(table, **_):
+            table.clone()
+
+        return launch
 
 
 @contextlib.contextmanager
