@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from distopt._compat.dtensor import local_tensor
 from distopt._compat.tensors import allow_foreach
 
 _BY_MESH = {torch._foreach_norm, torch._foreach_mul_, torch._foreach_clamp_min_, torch._foreach_clamp_max_}
@@ -44,7 +45,7 @@ class MixableGrad(DTensor):
 
 def _never_empty(tensor: Tensor, neutral: float) -> Tensor:
     """torch has no largest element of an empty shard, and would raise on the ranks that hold one."""
-    if not isinstance(tensor, DTensor) or (own := tensor._local_tensor).numel():
+    if not isinstance(tensor, DTensor) or (own := local_tensor(tensor)).numel():
         return tensor
     return DTensor(own.new_full([1] * own.ndim, neutral), tensor._spec, requires_grad=False)
 
