@@ -5,17 +5,18 @@ gradient whose shard is empty is of this class too.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from distopt._compat.dtensor import local_tensor
-from distopt._compat.tensors import allow_foreach
+from distopt._compat.tensors import allow_foreach, local_tensor
 
 _BY_MESH = {torch._foreach_norm, torch._foreach_mul_, torch._foreach_clamp_min_, torch._foreach_clamp_max_}
 _BY_MESH |= {torch._foreach_zero_, torch._amp_foreach_non_finite_check_and_unscale_}
+_NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
 
 
 class MixableGrad(DTensor):
@@ -25,34 +26,44 @@ class MixableGrad(DTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
+            if func in _NORMS and 0 < len(args) <= 2 and kwargs.get("dim") is kwargs.get("out") is None:
+                norm = func(_never_empty(args[0], args[1:], kwargs), *args[1:], **kwargs)
+                return cls(local_tensor(norm), norm._spec, requires_grad=False)  # It may be stacked next.
+            if func is torch.stack and args and len(set(map(_mesh, args[0]))) > 1:
+                return func([_whole(one) for one in args[0]], *args[1:], **kwargs)
             if func not in _BY_MESH or any(isinstance(one, list | tuple) for one in args[1:]):
                 return func(*args, **kwargs)
             tensors, *rest = args
-            if func is torch._foreach_norm and math.isinf(order := rest[0] if rest else kwargs.get("ord", 2)):
-                tensors = [_never_empty(tensor, max(-order, 0)) for tensor in tensors]
+            if func is torch._foreach_norm:
+                tensors = [_never_empty(tensor, rest, kwargs) for tensor in tensors]
             groups: dict[Any, list[int]] = {}
             for position, tensor in enumerate(tensors):
-                groups.setdefault(getattr(tensor, "device_mesh", None), []).append(position)
+                groups.setdefault(_mesh(tensor), []).append(position)
             if len(groups) == 1:
                 return func(tensors, *rest, **kwargs)
             results: dict[int, Tensor] = {}
             for positions in groups.values():
                 own = func([tensors[position] for position in positions], *rest, **kwargs)
                 if func is torch._foreach_norm:
-                    results.update(zip(positions, _whole(own), strict=True))
+                    results.update(zip(positions, _whole(torch.stack(own)).unbind(), strict=True))
             return [results[position] for position in sorted(results)] if results else None
 
 
-def _never_empty(tensor: Tensor, neutral: float) -> Tensor:
-    """torch has no largest element of an empty shard, and would raise on the ranks that hold one."""
-    if not isinstance(tensor, DTensor) or (own := local_tensor(tensor)).numel():
+def _mesh(tensor: Tensor) -> Any:
+    return getattr(tensor, "device_mesh", None)
+
+
+def _never_empty(tensor: Tensor, rest: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    """For a norm with these arguments. torch would raise on a rank that has no element to be the largest."""
+    order = rest[0] if rest else kwargs.get("ord", kwargs.get("p"))
+    if order not in (math.inf, -math.inf) or not isinstance(tensor, DTensor) or local_tensor(tensor).numel():
         return tensor
-    return DTensor(own.new_full([1] * own.ndim, neutral), tensor._spec, requires_grad=False)
+    neutral = local_tensor(tensor).new_full([1] * tensor.ndim, max(-order, 0))
+    return DTensor(neutral, tensor._spec, requires_grad=False)
 
 
-def _whole(norms: Any) -> Any:
-    stacked = torch.stack(norms)
-    return stacked.full_tensor().unbind() if isinstance(stacked, DTensor) else norms
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 allow_foreach(MixableGrad)

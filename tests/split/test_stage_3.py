@@ -58,6 +58,7 @@ class Run:
         make = OPTIMIZERS.get(rule, rule)
         self.held, self.plain = trainable(self.model), make(trainable(self.reference))
         self.original, self.strategy = make(self.held), possible_here(ZERO3 | dict(strategy))
+        self.clipping = {"max_norm": 0.5}
 
     def wrap(self):
         self.optimizer = distopt.wrap(self.model, self.original, self.strategy)
@@ -68,7 +69,8 @@ class Run:
             for part in range(2):
                 loss_of(self.model, step, part, rank()).backward()
                 (sum(loss_of(self.reference, step, part, r) for r in range(world())) / world()).backward()
-            norms = [nn.utils.clip_grad_norm_(own, 0.5) for own in (self.held, trainable(self.reference))]
+            both = (self.held, trainable(self.reference))
+            norms = [nn.utils.clip_grad_norm_(own, **self.clipping) for own in both]
             torch.testing.assert_close(whole(norms[0]), norms[1], **tolerance)
             for optimizer in (self.optimizer, self.plain):
                 optimizer.step()
@@ -91,6 +93,29 @@ def test_it_matches_one_process_and_keeps_the_tie(rule):
         units(model) == ["", "layers.0", "layers.1", "layers.2"] and model.head.weight is model.embed.weight
     )
     assert isinstance(model.embed.weight, DTensor) and not isinstance(model.scale, DTensor)
+
+
+@on_devices(3)
+@pytest.mark.parametrize("foreach", [None, False])
+@pytest.mark.parametrize("order", [2, torch.inf])
+@pytest.mark.parametrize("scale", ["trained", "frozen"])
+def test_torchs_clipping_takes_empty_shards_and_plain_parameters(scale, order, foreach):
+    """The last rank has no row of the adapters' narrow layers, and FSDP cannot shard the scalar."""
+    run = Run(change=lambda model: (lora(model), model.scale.requires_grad_(scale == "trained"))).wrap()
+    run.clipping = {"max_norm": 0.01, "norm_type": order, "foreach": foreach}
+    run.train(2)
+
+
+@on_devices(3)
+@pytest.mark.parametrize("order", [1, 2, torch.inf, -torch.inf])
+def test_each_spelling_of_a_norm_takes_an_empty_shard(order):
+    run = Run(change=lora).wrap()
+    loss_of(run.model, rank()).backward()
+    (sum(loss_of(run.reference, other) for other in range(world())) / world()).backward()
+    grad, expected = (model.layers[0].up.low[0].weight.grad for model in (run.model, run.reference))
+    assert everyones(len(grad.to_local())) == [1, 1, 0]
+    for norm in (grad.norm(order), torch.norm(grad, p=order), torch.linalg.vector_norm(grad, ord=order)):
+        torch.testing.assert_close(whole(norm).cpu(), expected.cpu().norm(order))
 
 
 @on_ranks(1)
