@@ -86,5 +86,7 @@ for step in range(done + 1, last + 1):
 if args.out and rank == 0:
     parts = {"model": gpt, "optimizer": optimizer, "scaler": scaler}
     torch.save({name: part.state_dict() for name, part in parts.items()} | {"done": last}, args.out)
-dist.barrier()
+# If one of Gloo's threads were the last to hold this while Python shuts down, torch would abort the process.
+barrier = dist.barrier(async_op=True)
+barrier.wait()
 dist.destroy_process_group()
