@@ -240,7 +240,8 @@ def run(size, task, may_die=(), on=CPU):
         for index, (status, value) in enumerate(replies)
         if status != "ok" and not (status == "died" and index in may_die)
     ]
-    if any("or use torch 2.13 or newer" in problem for problem in problems):
+    moves_storages = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+    if not moves_storages and any("or use torch 2.13 or newer" in problem for problem in problems):
         pytest.skip("this torch cannot move a storage on an accelerator")
     if problems:
         pytest.fail("\n".join(problems), pytrace=False)

@@ -56,7 +56,7 @@ def place(
 def _release(model: nn.Module, *_: object) -> None:
     """No backward will free what a teacher has gathered, and its user may go on to edit the shards."""
     if not torch.is_grad_enabled() and not engines_of(model):
-        layout.is_split(model)
+        layout.reshard(model)
 
 
 def remove(*paths: Location) -> None:

@@ -79,6 +79,8 @@ def practise(pair, habit, held):
 
 
 def check_held(held):
-    exact = all(one.dtype == torch.float64 for one in tree_leaves(held) if torch.is_tensor(one))
-    rtol, atol = (1e-9, 1e-11) if exact else (1e-5, 1e-7)
+    rounds = any(
+        one.is_cuda and one.dtype != torch.float64 for one in tree_leaves(held) if torch.is_tensor(one)
+    )
+    rtol, atol = (1e-5, 1e-7) if rounds else (1e-9, 1e-11)
     torch.testing.assert_close(*held, rtol=rtol, atol=atol, check_stride=False, check_device=False)

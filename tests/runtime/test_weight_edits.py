@@ -11,7 +11,7 @@ from torch import nn
 
 import distopt
 from distopt.runtime.buckets.bucket import OptimizedBucket
-from tests.places import own_device
+from tests.places import is_simulated, own_device
 from tests.ranks import on_accelerators, on_devices, on_ranks, rank, world
 from tests.runtime import habits
 from tests.runtime.oracle import MODES, OVERLAP, Pair, assert_same_weights, build, everyones, loss_of
@@ -208,17 +208,19 @@ def test_so_does_one_restored_row():
 
 @on_accelerators(2)
 def test_on_a_device_that_raises_once_the_samples_have_arrived():
-    pair = pair_in(OVERLAP)
+    pair, steps = pair_in(OVERLAP), 0
     # A rank whose GPU is idle raises in the first step, and the other then only loses its connection.
     with pytest.raises(
         distopt.DistoptError, match=r"edited \(second.weight\)|that rank's own error"
     ) as caught:
         perturbed_step(pair.module, pair.optimizer, RESTORES["copy_"], [rank()])
+        steps += 1
         torch.accelerator.synchronize()
         loss_of(pair.model, 1, rank()).backward()
         pair.optimizer.step()
     pair.optimizer.close()
-    assert any(everyones("edited" in str(caught.value)))
+    noticed = everyones("edited" in str(caught.value))
+    assert (all(noticed) and steps == 1) if is_simulated() else any(noticed)
 
 
 @on_accelerators(2)

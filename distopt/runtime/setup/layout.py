@@ -117,9 +117,14 @@ class Foreseen(Layout):
         return adapter
 
 
-def _dtensors(module: nn.Module) -> dict[str, Any]:
+def reshard(module: nn.Module) -> None:
+    """FSDP drops any weights that it has gathered, so `parameters()` are the shards."""
     for unit in fsdp_units(module):
         unit.reshard()
+
+
+def _dtensors(module: nn.Module) -> dict[str, Any]:
+    reshard(module)
     named = (*module.named_parameters(), *module.named_buffers())
     return {name: tensor for name, tensor in named if is_dtensor(tensor)}
 
