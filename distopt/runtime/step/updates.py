@@ -78,9 +78,8 @@ class Updates:
         self._advance(slice(ahead), land=0)
 
     def _post_ahead(self, receives: bool) -> None:
-        if (
-            receives
-        ):  # Gloo sends only once it has heard of the receive. Later, that would queue behind weights.
+        # Gloo sends only once it has heard of the receive. Later, that would queue behind weights.
+        if receives:
             for passage in self._passages:
                 passage.expect()
         for passage, steps in zip(self._passages, self._steps, strict=True):
