@@ -67,11 +67,8 @@ def _torch(draft: Draft, is_fsdp: bool) -> None:
     if is_fsdp:
         _fsdp(draft)
     _old_fp16_switch(draft)
-    dtype = named_dtype(draft, _DTYPE)
-    if dtype and is_fsdp:
-        fsdp.mixed_precision(draft, dtype, _DTYPE)
-    elif dtype:
-        blocks.autocast_and_scale(draft, dtype, _DTYPE)
+    if dtype := named_dtype(draft, _DTYPE):
+        blocks.mixed_precision(draft, dtype, _DTYPE, is_fsdp)
     blocks.accumulate(draft, "gradient_accumulation_steps")
     blocks.note_model_parallelism(draft, *_DEGREES)
 

@@ -64,10 +64,8 @@ def gradients(draft: Draft) -> None:
     blocks.accumulate(draft, "gradient_accumulation_steps")
     key = "max_grad_norm"
     default = 1.0 if draft.node(key) is None else 0.0  # `null` switches clipping off.
-    if (limit := draft.get(key, as_number, default)) > 0:
-        draft.carry("clip.max_norm", limit, key)
-    else:
-        draft.note_off(key)
+    limit = draft.get(key, as_number, default)
+    draft.carry_if(limit > 0, "clip.max_norm", limit, key)
 
 
 def dtypes(draft: Draft) -> list[str]:
@@ -75,7 +73,5 @@ def dtypes(draft: Draft) -> list[str]:
     on = [dtype for dtype in ("fp16", "bf16") if draft.get(dtype, as_flag, False)]
     if len(on) > 1:
         raise draft.error("bf16", "fp16 is true as well. Keep one of the two.")
-    for dtype in ("fp16", "bf16"):
-        if dtype not in on:
-            draft.note_off(dtype)
+    draft.note_off(*(dtype for dtype in ("fp16", "bf16") if dtype not in on))
     return on

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from distopt.convert.draft import Draft, Kind, as_count
-from distopt.fields.values import as_whole, show
+from distopt.fields.values import as_whole, as_word, show
 from distopt.strategy.reader import read
 from distopt.strategy.tree import Node
 
@@ -23,14 +23,21 @@ MICRO_BATCH = (
     "number of ranks."
 )
 OUTSIDE = "This is about the model, the data or the loop, which a strategy does not describe."
+AUTO = '"auto" is filled in by Hugging Face when a run starts, so the value is not in this file.'
 _MOST_RANKS = 2**20
 
 
 def accumulate(draft: Draft, key: str) -> None:
-    if (steps := draft.get(key, as_count, 1)) > 1:
-        draft.carry("accumulate.steps", steps, key)
+    steps = draft.get(key, as_count, 1)
+    draft.carry_if(steps > 1, "accumulate.steps", steps, key)
+
+
+def note_averaging(draft: Draft, key: str, mean: str) -> None:
+    """`mean` is the library's word for an average over the ranks."""
+    if draft.get(key, as_word, mean) == mean:
+        draft.note_if_given(Kind.NEEDLESS, key, "distopt averages the ranks' gradients.")
     else:
-        draft.note_off(key)
+        draft.note(Kind.SCRIPT, key, "distopt averages. For a sum, multiply the loss by the number of ranks.")
 
 
 def named_file(draft: Draft, key: str) -> Node:
@@ -44,10 +51,6 @@ def named_file(draft: Draft, key: str) -> Node:
             key, f"there is no file {show(name)}. Run this from the folder that you launch from."
         )
     return read(path)
-
-
-def shard(draft: Draft, stage: int, *keys: str) -> None:
-    draft.carry("sharded.stage", stage, *keys)
 
 
 def shards_weights(draft: Draft) -> bool:
@@ -118,9 +121,17 @@ def autocast(draft: Draft, dtype: str, key: str) -> None:
     draft.note(Kind.SCRIPT, key, f"{text} Call optimizer.backward(loss)." if dtype == "fp16" else text)
 
 
-def autocast_and_scale(draft: Draft, dtype: str, key: str) -> None:
-    """For fp16, Accelerate takes torch's GradScaler, whose defaults are ours."""
-    autocast(draft, dtype, key)
+def mixed_precision(draft: Draft, dtype: str, key: str, is_fsdp: bool) -> None:
+    """As Accelerate has it. For fp16 it takes torch's GradScaler, whose defaults are ours."""
+    if is_fsdp:
+        # It widens the weights to fp32, and has FSDP compute with 16-bit copies and send 16 bits.
+        draft.carry("precision.master_weights", True, key)
+        draft.carry("precision.reduce_dtype", dtype, key)
+        text = "FSDP updates fp32 weights, also if the model was loaded in 16 bits."
+        draft.note(Kind.ASSUMED, key, f"{text} Here, those are the masters.")
+        cast(draft, dtype, key)
+    else:
+        autocast(draft, dtype, key)
     if dtype == "fp16":
         draft.carry("precision.loss_scale", "dynamic", key)
 

@@ -1,6 +1,6 @@
 """A strategy in the making, which keeps account of what became of each setting of the foreign config."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -123,6 +123,11 @@ class Draft:
         node = self.node(key)
         return node is not None and node.value is not None
 
+    def is_auto(self, key: str) -> bool:
+        """Configs for Hugging Face leave many values to the Trainer's arguments."""
+        node = self.node(key)
+        return node is not None and node.value == "auto"
+
     def get(self, key: str, parse: Callable[[Any], Value], default: Value) -> Value:
         """A setting's value. One that is left empty has its default."""
         path = self._locate(key)
@@ -162,17 +167,24 @@ class Draft:
         self.carry(target, value, key)
         return value
 
+    def carry_if(self, is_on: bool, target: str, value: Any, key: str) -> None:
+        if is_on:
+            self.carry(target, value, key)
+        else:
+            self.note_off(key)
+
     def note(self, kind: Kind, key: str, text: str) -> None:
         """Say what became of a setting, with all that is inside it, or of its default."""
         self.notes.append(Note(kind, self._locate(key), self.node(key), text))
         self._accounted.add(self._locate(key))
 
-    def note_if_given(self, kind: Kind, key: str, text: str) -> None:
-        if self.node(key) is not None:
-            self.note(kind, key, text)
+    def note_if_given(self, kind: Kind, keys: str | Iterable[str], text: str) -> None:
+        for key in [keys] if isinstance(keys, str) else keys:
+            if self.node(key) is not None:
+                self.note(kind, key, text)
 
-    def note_off(self, key: str) -> None:
-        self.note_if_given(Kind.NEEDLESS, key, _OFF[1])
+    def note_off(self, *keys: str) -> None:
+        self.note_if_given(Kind.NEEDLESS, keys, _OFF[1])
 
     def finish(self, remarks: Mapping[Remark, str], about_numbers: Collection[str]) -> None:
         """List all other settings, and check the values. `remarks` has globs on keys, between blanks.

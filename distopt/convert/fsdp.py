@@ -58,14 +58,3 @@ def offload(draft: Draft, key: str) -> None:
 def offload_if_on(draft: Draft, key: str) -> None:
     if draft.get(key, as_switch, False):
         offload(draft, key)
-
-
-def mixed_precision(draft: Draft, dtype: str, key: str) -> None:
-    """Accelerate widens the weights to fp32, and has FSDP compute with 16-bit copies and send 16 bits."""
-    draft.carry("precision.master_weights", True, key)
-    draft.carry("precision.reduce_dtype", dtype, key)
-    text = "FSDP updates fp32 weights, also if the model was loaded in 16 bits. Here, those are the masters."
-    draft.note(Kind.ASSUMED, key, text)
-    blocks.cast(draft, dtype, key)
-    if dtype == "fp16":
-        draft.carry("precision.loss_scale", "dynamic", key)

@@ -29,13 +29,9 @@ def translate(draft: Draft) -> None:
     if options:
         _fsdp(draft, options)
     else:
-        for key in ("fsdp", fsdp.BLOCK):
-            draft.note_if_given(Kind.NEEDLESS, key, "FSDP is not used.")
+        draft.note_if_given(Kind.NEEDLESS, ("fsdp", fsdp.BLOCK), "FSDP is not used.")
     for dtype in arguments.dtypes(draft):
-        if options:
-            fsdp.mixed_precision(draft, dtype, dtype)
-        else:
-            blocks.autocast_and_scale(draft, dtype, dtype)
+        blocks.mixed_precision(draft, dtype, dtype, is_fsdp=bool(options))
     if draft.get("fp16_opt_level", as_word, None) == "o1":
         draft.note(Kind.NEEDLESS, "fp16_opt_level", "This level is autocast.")
     keys = ("gradient_accumulation_steps", "learning_rate")

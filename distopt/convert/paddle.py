@@ -5,7 +5,7 @@ from typing import Any
 
 from distopt.convert import blocks
 from distopt.convert.draft import Draft, Kind, as_count
-from distopt.fields.values import as_list, as_number, as_switch, as_whole, as_word, show
+from distopt.fields.values import as_list, as_number, as_switch, as_whole, show
 
 NAME = "Paddle fleet strategy"
 MARKS = "hybrid_configs, or a flag's options such as sharding_configs"
@@ -63,11 +63,6 @@ def translate(draft: Draft) -> None:
             blocks.point_to_compress(draft, key, "Paddle sends only the largest elements.")
 
 
-def _give_way(draft: Draft, flag: str, why: str) -> None:
-    for key in (flag, f"{flag}_configs"):
-        draft.note_if_given(Kind.LOST, key, why)
-
-
 def _lars(draft: Draft) -> None:
     draft.note(Kind.SCRIPT, "lars", "Paddle applies it over Momentum: pass torch.optim.SGD to wrap().")
     draft.copy("lars.coeff", "lars_configs.lars_coeff", as_number, 0.001)
@@ -108,20 +103,17 @@ def _as_names(value: Any) -> list[str]:
 def _sharding(draft: Draft) -> None:
     _model_parallel(draft, "sharding_configs", ("mp", "pp"))
     key = "sharding_configs.optimize_offload"
-    if draft.get(key, as_switch, False):
-        draft.carry("offload", True, key)
-    else:
-        draft.note_off(key)
+    draft.carry_if(draft.get(key, as_switch, False), "offload", True, key)
     blocks.accumulate(draft, "sharding_configs.gradient_merge_acc_step")
     key, stage_key = "sharding_configs.sharding_degree", "sharding_configs.stage"
     degree, stage = draft.get(key, as_count, None), draft.get(stage_key, as_whole, 1)
     if not 1 <= stage <= 3:
         raise draft.error(stage_key, f"{stage} is not a stage. Use 1, 2 or 3.")
     if degree == 1:
-        for given in ("sharding", key, stage_key):
-            draft.note_if_given(Kind.NEEDLESS, given, "A group of one rank shards nothing.")
+        why = "A group of one rank shards nothing."
+        draft.note_if_given(Kind.NEEDLESS, ("sharding", key, stage_key), why)
         return
-    blocks.shard(draft, stage, stage_key, "sharding")
+    draft.carry("sharded.stage", stage, stage_key, "sharding")
     if degree is None:
         draft.note(
             Kind.ASSUMED,
@@ -142,7 +134,7 @@ def _hybrid(draft: Draft) -> None:
     elif draft.has("sharded"):
         draft.note(Kind.LOST, key, "`sharded` follows sharding_configs. Set sharding to false to use this.")
     else:
-        blocks.shard(draft, 1, key)
+        draft.carry("sharded.stage", 1, key)
         blocks.shard_within(draft, degree, key)
 
 
@@ -153,12 +145,12 @@ def _model_parallel(draft: Draft, block: str, kinds: tuple[str, ...]) -> None:
 def _merge(draft: Draft) -> None:
     if draft.has("accumulate"):
         why = "`accumulate` follows sharding_configs.gradient_merge_acc_step."
-        return _give_way(draft, "gradient_merge", why)
+        return draft.note_if_given(Kind.LOST, ("gradient_merge", "gradient_merge_configs"), why)
     key, mean = "gradient_merge_configs.k_steps", "gradient_merge_configs.avg"
     steps = draft.get(key, as_count, 1)
     if steps == 1:
-        for given in ("gradient_merge", key, mean):
-            draft.note_if_given(Kind.NEEDLESS, given, "There is one micro-batch to an update.")
+        why = "There is one micro-batch to an update."
+        draft.note_if_given(Kind.NEEDLESS, ("gradient_merge", key, mean), why)
         return
     draft.carry("accumulate.steps", steps, key, "gradient_merge")
     if draft.get(mean, as_switch, True):
@@ -170,7 +162,7 @@ def _merge(draft: Draft) -> None:
 def _local_sgd(draft: Draft) -> None:
     if draft.has("sharded"):
         why = "`local_sgd` needs a whole state on each rank, so it does not combine with `sharded`."
-        return _give_way(draft, "localsgd", why)
+        return draft.note_if_given(Kind.LOST, ("localsgd", "localsgd_configs"), why)
     draft.copy("local_sgd.steps", "localsgd_configs.k_steps", as_count, 1)
     draft.copy("local_sgd.begin_step", "localsgd_configs.begin_step", as_whole, 1)
     draft.note(
@@ -188,7 +180,6 @@ def _amp(draft: Draft) -> None:
     else:
         draft.carry("precision.master_weights", True, f"amp_configs.use_pure_{pure[0]}")
         blocks.cast(draft, pure[0], "amp")
-    scaled = pure != ["bf16"]
     start, dynamic = "amp_configs.init_loss_scaling", "amp_configs.use_dynamic_loss_scaling"
     waits = "amp_configs.decr_every_n_nan_or_inf"
     changes = {
@@ -197,14 +188,12 @@ def _amp(draft: Draft) -> None:
         "backoff_factor": ("amp_configs.decr_ratio", as_number, 0.8),
     }
     unused = [waits, *(key for key, _, _ in changes.values())]
-    if not scaled:
-        for key in (start, dynamic, *unused):
-            draft.note_if_given(Kind.NEEDLESS, key, "bf16 needs no loss scale.")
+    if pure == ["bf16"]:
+        draft.note_if_given(Kind.NEEDLESS, (start, dynamic, *unused), "bf16 needs no loss scale.")
         return
     draft.copy("precision.loss_scale.init", start, as_number, 32768.0)
     if not draft.copy("precision.loss_scale.dynamic", dynamic, as_switch, True):
-        for key in unused:
-            draft.note_if_given(Kind.NEEDLESS, key, "The loss scale is fixed.")
+        draft.note_if_given(Kind.NEEDLESS, unused, "The loss scale is fixed.")
         return
     for target, (key, parse, default) in changes.items():
         draft.copy(f"precision.loss_scale.{target}", key, parse, default)
@@ -227,8 +216,4 @@ def _reduction(draft: Draft) -> None:
         draft.note(
             Kind.ASSUMED, key, "distopt chooses the size of the buckets. For Paddle's, set bucket_mb: 32."
         )
-    key = "gradient_scale_configs.scale_strategy"
-    if draft.get(key, as_word, "avg") == "avg":
-        draft.note_if_given(Kind.NEEDLESS, key, "distopt averages the ranks' gradients.")
-    else:
-        draft.note(Kind.SCRIPT, key, "distopt averages. For a sum, multiply the loss by the number of ranks.")
+    blocks.note_averaging(draft, "gradient_scale_configs.scale_strategy", "avg")

@@ -75,13 +75,12 @@ def _sharding(draft: Draft) -> None:
     key = next(filter(draft.gives, keys), keys[0])
     degree = draft.get(key, as_whole, -1) if options else -1
     if not options:
-        for given in ("sharding", key):
-            draft.note_off(given)
+        draft.note_off("sharding", key)
     elif degree in (0, 1):
         for given in ("sharding", key):
             draft.note(Kind.NEEDLESS, given, "A group of one rank shards nothing, in PaddleNLP as here.")
     else:
-        blocks.shard(draft, max(_STAGES.get(option, 0) for option in options), "sharding")
+        draft.carry("sharded.stage", max(_STAGES.get(option, 0) for option in options), "sharding")
         if "offload" in options:
             draft.carry("offload", True, "sharding")
         if degree > 1:
@@ -89,7 +88,4 @@ def _sharding(draft: Draft) -> None:
         else:
             draft.note_if_given(Kind.NEEDLESS, key, "All ranks shard as one group.")
     for key in ("offload_optim", "tensorwise_offload_optimizer"):
-        if draft.get(key, arguments.as_flag, False):
-            draft.carry("offload", True, key)
-        else:
-            draft.note_off(key)
+        draft.carry_if(draft.get(key, arguments.as_flag, False), "offload", True, key)

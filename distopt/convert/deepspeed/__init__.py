@@ -88,7 +88,7 @@ def translate_engine(
     gradients.clipping(draft, default_clipping)
     stage = zero.sharding(draft, default_stage)
     dtype = precision.translate(draft, dtype_key)
-    gradients.averaging(draft)
+    blocks.note_averaging(draft, "gradient_allreduce_op", "mean")
     zero.buckets(draft, dtype)
     zero.offload(draft)
     zero.quantization(draft, stage)

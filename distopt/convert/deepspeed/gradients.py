@@ -2,27 +2,25 @@
 
 from typing import Any
 
-from distopt.convert.blocks import MICRO_BATCH, note_model_parallelism, ranks_per_model
-from distopt.convert.deepspeed.auto import AUTO, is_auto
+from distopt.convert.blocks import AUTO, MICRO_BATCH, note_model_parallelism, ranks_per_model
 from distopt.convert.draft import Draft, Kind, as_count
-from distopt.fields.values import as_number, as_switch, as_word, is_off
+from distopt.fields.values import as_number, as_switch, is_off
 
 TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
 
 def _left_to_the_trainer(draft: Draft, key: str, argument: str) -> bool:
-    if is_auto(draft, key):
+    if draft.is_auto(key):
         draft.note(Kind.LOST, key, f"{AUTO} It is the Trainer's {argument}.")
-    return is_auto(draft, key)
+    return draft.is_auto(key)
 
 
 def accumulation(draft: Draft, degrees: tuple[str, ...]) -> None:
     """`degrees` are the keys of model parallelism, under which several ranks share a micro-batch."""
     total, micro, steps = (
-        None if is_auto(draft, key) else draft.get(key, as_count, None) for key in (TOTAL, MICRO, STEPS)
+        None if draft.is_auto(key) else draft.get(key, as_count, None) for key in (TOTAL, MICRO, STEPS)
     )
-    for key in (TOTAL, MICRO):
-        draft.note_if_given(Kind.SCRIPT, key, MICRO_BATCH)
+    draft.note_if_given(Kind.SCRIPT, (TOTAL, MICRO), MICRO_BATCH)
     split, ranks = ranks_per_model(draft, *degrees), draft.world_size
     # Here every rank has its own micro-batches, so fewer steps make up the total, if it divides.
     same_batch = bool(total and micro and ranks and total % (micro * ranks) == 0)
@@ -53,27 +51,18 @@ def accumulation(draft: Draft, degrees: tuple[str, ...]) -> None:
         return
     managed = "managed_gradient_accumulation"
     if not draft.get(managed, as_switch, True):
-        for key in (managed, STEPS):
-            draft.note_if_given(
-                Kind.SCRIPT,
-                key,
-                "Every step() updates. Run the earlier micro-batches under optimizer.no_sync(), and divide "
-                "each loss by their number.",
-            )
+        draft.note_if_given(
+            Kind.SCRIPT,
+            (managed, STEPS),
+            "Every step() updates. Run the earlier micro-batches under optimizer.no_sync(), and divide "
+            "each loss by their number.",
+        )
         return
     draft.note_if_given(Kind.NEEDLESS, managed, "Call step() after every micro-batch, as before.")
     if steps and steps > 1:
         draft.carry("accumulate.steps", steps, *origin)
     elif STEPS in origin:
         draft.note_off(STEPS)
-
-
-def averaging(draft: Draft) -> None:
-    key = "gradient_allreduce_op"
-    if draft.get(key, as_word, "mean") == "mean":
-        draft.note_if_given(Kind.NEEDLESS, key, "distopt averages the ranks' gradients.")
-    else:
-        draft.note(Kind.SCRIPT, key, "distopt averages. For a sum, multiply the loss by the number of ranks.")
 
 
 def clipping(draft: Draft, by_default: str) -> None:
@@ -84,10 +73,7 @@ def clipping(draft: Draft, by_default: str) -> None:
     limit = draft.get(key, _as_limit, 1.0)
     if not draft.gives(key):
         draft.note(Kind.ASSUMED, key, by_default)
-    if limit > 0:
-        draft.carry("clip.max_norm", limit, key)
-    else:
-        draft.note_off(key)
+    draft.carry_if(limit > 0, "clip.max_norm", limit, key)
 
 
 def _as_limit(value: Any) -> float:

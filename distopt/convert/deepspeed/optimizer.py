@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distopt.convert.deepspeed.auto import AUTO
+from distopt.convert.blocks import AUTO
 from distopt.convert.draft import Draft, Kind, as_mapping, as_name
 from distopt.fields.values import as_number, as_switch, show
 from distopt.strategy.schema import OPTIMIZER_OPTIONS

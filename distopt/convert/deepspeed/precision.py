@@ -3,7 +3,6 @@
 from typing import Any
 
 from distopt.convert import blocks
-from distopt.convert.deepspeed.auto import AUTO, is_auto
 from distopt.convert.draft import Draft, Kind, as_count, one_of
 from distopt.fields.values import as_number, as_switch, as_whole, as_word, show
 
@@ -12,7 +11,7 @@ _DTYPES: dict[Any, str] = {
     **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
     **dict.fromkeys(("fp32", "float32"), "fp32"),
 }
-_SCALING = ("initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
+_SCALING = ("fp16.initial_scale_power", "fp16.loss_scale_window", "fp16.hysteresis", "fp16.min_loss_scale")
 
 
 def translate(draft: Draft, dtype_key: str | None) -> str:
@@ -63,14 +62,14 @@ def named_dtype(draft: Draft, key: str) -> str | None:
 def _enabled(draft: Draft, block: str, named: str | None) -> bool:
     """Where the trainer has `named` a dtype, that fills in "auto", and switches its block on."""
     key = f"{block}.enabled"
-    if is_auto(draft, key) and not named:
-        text = f"{AUTO} Give the Trainer fp16 or bf16, or set `enabled` to true and convert again."
+    if draft.is_auto(key) and not named:
+        text = f"{blocks.AUTO} Give the Trainer fp16 or bf16, or set `enabled` to true and convert again."
         draft.note(Kind.LOST, block, text)
         return False
-    if not is_auto(draft, key) and draft.get(key, as_switch, False):
+    if not draft.is_auto(key) and draft.get(key, as_switch, False):
         return True
     if named and _DTYPES[block] == named:
-        if draft.gives(key) and not is_auto(draft, key):
+        if draft.gives(key) and not draft.is_auto(key):
             raise draft.error(key, f"this is false, but the trainer asks for {named}. Make the two agree.")
         draft.note_if_given(Kind.NEEDLESS, key, f"The trainer switches {named} on.")
     elif draft.gives(key):
@@ -87,8 +86,7 @@ def _fp16(draft: Draft, keys: list[str]) -> None:
         draft.note(Kind.SCRIPT, "fp16.auto_cast", "Cast the inputs yourself.")
     if scale := draft.get("fp16.loss_scale", as_number, 0.0):
         draft.carry("precision.loss_scale", scale, "fp16.loss_scale")
-        for key in _SCALING:
-            draft.note_if_given(Kind.NEEDLESS, f"fp16.{key}", "The loss scale is fixed.")
+        draft.note_if_given(Kind.NEEDLESS, _SCALING, "The loss scale is fixed.")
         return
     power = draft.get("fp16.initial_scale_power", _as_power, 16)
     draft.carry("precision.loss_scale.init", 2**power, "fp16.initial_scale_power")
@@ -123,8 +121,7 @@ def _bf16(draft: Draft, block: str, keys: list[str]) -> None:
         draft.carry("precision.master_weights", True, *keys)
     blocks.cast(draft, "bf16", keys[0])
     if "fp16.enabled" in keys:
-        for key in ("loss_scale", *_SCALING):
-            draft.note_if_given(Kind.NEEDLESS, f"fp16.{key}", "bf16 needs no loss scale.")
+        draft.note_if_given(Kind.NEEDLESS, ("fp16.loss_scale", *_SCALING), "bf16 needs no loss scale.")
     check = f"{block}.check_grad_overflow"
     if not draft.has("sharded") or blocks.shards_weights(draft):
         draft.note_if_given(

@@ -1,7 +1,6 @@
 """The `zero_optimization` block of a DeepSpeed config."""
 
 from distopt.convert import blocks
-from distopt.convert.deepspeed.auto import AUTO, is_auto
 from distopt.convert.draft import Draft, Kind, as_count, one_of
 from distopt.fields.values import as_switch, as_whole
 
@@ -16,10 +15,10 @@ def sharding(draft: Draft, default: int) -> int | None:
     node, key = draft.node(ZERO), f"{ZERO}.stage"
     if node is not None and isinstance(node.value, bool):  # The form that DeepSpeed began with.
         if node.value:
-            blocks.shard(draft, 1, ZERO)
+            draft.carry("sharded.stage", 1, ZERO)
         return int(node.value)
-    if is_auto(draft, key):
-        draft.note(Kind.LOST, key, f"{AUTO} Write the stage, and convert again.")
+    if draft.is_auto(key):
+        draft.note(Kind.LOST, key, f"{blocks.AUTO} Write the stage, and convert again.")
         return None
     stage = draft.get(key, as_whole, default)
     if not 0 <= stage <= 3:
@@ -27,7 +26,7 @@ def sharding(draft: Draft, default: int) -> int | None:
     if stage == 0:
         draft.note_off(key)
         return stage
-    blocks.shard(draft, stage, key)
+    draft.carry("sharded.stage", stage, key)
     key = f"{ZERO}.mics_shard_size"
     if stage == 3 and (size := draft.get(key, as_whole, None) or 0) > 0:
         blocks.shard_within(draft, size, key)
@@ -36,12 +35,7 @@ def sharding(draft: Draft, default: int) -> int | None:
 
 def buckets(draft: Draft, dtype: str) -> None:
     key = f"{ZERO}.reduce_bucket_size"
-    if (
-        not draft.has("sharded")
-        or blocks.shards_weights(draft)
-        or not draft.gives(key)
-        or is_auto(draft, key)
-    ):
+    if not draft.has("sharded") or blocks.shards_weights(draft) or not draft.gives(key) or draft.is_auto(key):
         return
     megabytes = draft.get(key, as_count, 1) * (4 if dtype == "fp32" else 2) / 2**20
     if megabytes > _LARGEST_BUCKET_MB:
@@ -69,8 +63,8 @@ def offload(draft: Draft) -> None:
             text = "distopt offloads no weights. Under stage 3, each device keeps its part of them."
             draft.note(Kind.LOST, key, text)
         elif device == "auto":
-            draft.note(Kind.LOST, key, f"{AUTO} To keep the state on the host, add `offload: true`.")
-        elif not draft.has("sharded") and not is_auto(draft, f"{ZERO}.stage"):
+            draft.note(Kind.LOST, key, f"{blocks.AUTO} To keep the state on the host, add `offload: true`.")
+        elif not draft.has("sharded") and not draft.is_auto(f"{ZERO}.stage"):
             draft.note(Kind.NEEDLESS, key, "Without a ZeRO stage, DeepSpeed offloads nothing.")
         else:
             draft.carry("offload", True, device_key)
