@@ -128,14 +128,9 @@ _backgrounds: weakref.WeakKeyDictionary[DistributedOptimizer, Background] = weak
 
 def wait_for_saves_into(root: Path) -> None:
     """Those of all optimizers of this process."""
-    for pending in _under_way():
-        if str(pending.path.parent.resolve()) == str(root.resolve()):
+    for pending in [background.pending for background in list(_backgrounds.values())]:
+        if pending and not pending.done() and str(pending.path.parent.resolve()) == str(root.resolve()):
             pending._thread.join()
-
-
-def _under_way() -> list[PendingSave]:
-    saves = (background.pending for background in list(_backgrounds.values()))
-    return [pending for pending in saves if pending and not pending.done()]
 
 
 @before_executors_end

@@ -18,7 +18,7 @@ from distopt.checkpoint.hub_format import Output, prepare_folder, require_storab
 from distopt.checkpoint.index import Chunk, Stored, require_whole
 from distopt.checkpoint.names import Names, engines_of, require_model
 from distopt.checkpoint.places import Location, as_path, medium, new_marker
-from distopt.checkpoint.ranks import Ranks, Task
+from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.view import of_rank
 from distopt.errors import CheckpointError
 from distopt.runtime import Engine, Op, cluster, unfilled, with_own_storage
@@ -56,7 +56,7 @@ def export(folder: Location, model: nn.Module) -> Path:
     Raises:
         CheckpointError: On every rank, if any rank cannot write. An earlier export stays as it is.
     """
-    engines = engines_of(require_model(model, "second"))
+    engines = engines_of(require_model(model))
     with _among_ranks(engines) as ranks, torch.no_grad():
         return _export(folder, model, engines, ranks)
 
@@ -137,7 +137,7 @@ def _export(location: Any, model: nn.Module, engines: Sequence[Engine], ranks: R
         store.put(path / (marker := new_marker()), b"")
         return marker, taken
 
-    _, ((marker, taken), *_) = ranks.on_disk(lambda: None if ranks.rank else begin(), lambda told: told)
+    marker, taken = ranks.on_first(begin)
     sizes = {key: entry.like.nbytes for key, entry in entries.items()}
     ties = {name: first for own in ranks.run(lambda: names.ties, dict)[1] for name, first in own.items()}
     output = Output(path, sizes, {"ties": ties, "periods": periods}, taken)
@@ -145,8 +145,7 @@ def _export(location: Any, model: nn.Module, engines: Sequence[Engine], ranks: R
         _, seeing = ranks.on_disk(lambda: not ranks.rank or folders.sees(path / marker), bool)
         _write(output, entries, names, [rank for rank, sees in enumerate(seeing) if sees], ranks)
     except Exception:
-        if not ranks.rank:
-            Task(partial(output.abandon, marker)).ended.wait(ranks.timeout_s / 2)
+        ranks.clean_up(partial(output.abandon, marker))
         raise
     ranks.on_disk(lambda: None if ranks.rank else output.finish())
     return given

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from itertools import accumulate, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -37,20 +38,16 @@ def open_files(path: Path, files: Mapping[str, File], meter: Meter) -> "Files":
 class Files:
     """On a disk. A check reads a section through, and the system's cache then has it. `close` it."""
 
-    def __init__(self, path: Path, files: Mapping[str, File], meter: Meter) -> None:
+    def __init__(self, path: Path, files: Mapping[str, File], meter: Meter, threads: int = 4) -> None:
         self.path, self.meter, self._files = path, meter, files
         self._sections: dict[str, list[Section]] = {}
         for name, file in files.items():
             starts = accumulate((length for length, _ in file.sections), initial=0)
             pairs = zip(starts, file.sections, strict=False)
             self._sections[name] = [Section(name, at, at + length, own) for at, (length, own) in pairs]
-        self._starts = {name: [one.start for one in own] for name, own in self._sections.items()}
         self._checked: set[Section] = set()
         self._streams: dict[str, IO[bytes]] = {}
-        self._pool = futures.ThreadPoolExecutor(self._threads(), "distopt-read")
-
-    def _threads(self) -> int:
-        return 4
+        self._pool = futures.ThreadPoolExecutor(threads, "distopt-read")
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -62,10 +59,10 @@ class Files:
 
     def _section(self, chunk: Chunk) -> Section:
         file, position, length = chunk[:3]
-        if (index := bisect_right(self._starts.get(file, ()), position)) > 0:
-            section = self._sections[file][index - 1]
-            if position + length <= section.stop:
-                return section
+        sections = self._sections.get(file, [])
+        index = bisect_right(sections, position, key=attrgetter("start"))
+        if index and position + length <= sections[index - 1].stop:
+            return sections[index - 1]
         return Section(file, position, position + length)
 
     def plan(self, chunks: Sequence[Chunk]) -> list[Section]:
@@ -146,8 +143,9 @@ class StoreFiles(Files):
     What was fetched for a check is kept too, up to `_KEPT_BYTES`. The rest is fetched again.
     """
 
-    def __init__(self, path: Path, files: Mapping[str, File], meter: Meter) -> None:
-        super().__init__(path, files, meter)
+    def __init__(self, path: Any, files: Mapping[str, File], meter: Meter) -> None:
+        # The clients for FTP and SFTP have one connection, which takes one request at a time.
+        super().__init__(path, files, meter, threads=_AT_ONCE if path.fs.async_impl else 1)
         self._held: dict[Section, futures.Future[bytes]] = {}
         self._room = _KEPT_BYTES
         self._turns: dict[Chunk, int] = {}
@@ -156,10 +154,6 @@ class StoreFiles(Files):
         self._coming: deque[Section] = deque()
         self._asked: deque[Section] = deque()
         self._going: deque[Section] = deque()
-
-    def _threads(self) -> int:
-        """The clients for FTP and SFTP have one connection, which takes one request at a time."""
-        return _AT_ONCE if self.path.fs.async_impl else 1  # type: ignore[attr-defined]
 
     def close(self) -> None:
         super().close()
@@ -188,7 +182,7 @@ class StoreFiles(Files):
                 own.append(Section(file, start, start + length))
         for file, own in joined.items():
             if not any(one.checksum for one in self._sections.get(file, ())):
-                self._sections[file], self._starts[file] = own, [one.start for one in own]
+                self._sections[file] = own
 
     def _check(self, section: Section) -> None:
         data = self._fetch(section)

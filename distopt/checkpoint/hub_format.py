@@ -100,11 +100,9 @@ class Output:
                 local.write_bytes(json.dumps(index, indent=2).encode() + b"\n")
             names.append(SINGLE + _INDEX)
         others = store.names(self.folder) - set(names)
-        for name in (*others & {SINGLE, SINGLE + _INDEX}, *filter(_SHARD.fullmatch, others)):
+        markers = (name for name in others if name.startswith(MARKER))
+        for name in (*others & {SINGLE, SINGLE + _INDEX}, *filter(_SHARD.fullmatch, others), *markers):
             store.remove(self.folder / name)
-        for name in others:
-            if name.startswith(MARKER):
-                store.remove(self.folder / name)
         return [self.folder / name for name in names]
 
     def abandon(self, *others: str) -> None:

@@ -72,10 +72,10 @@ def load(
         with contextlib.suppress(CheckpointError):  # All ranks raise that together, later.
             stack.enter_context(folder.held(as_path(path, "path")))
         if optimizer is None:
-            for other in engines_of(require_model(model, "second")):
+            for other in engines_of(module := require_model(model)):
                 other.synchronize()
                 other.state.require_closed_window("distopt.load()")
-            engine, ranks = None, Ranks.alone("load", shown=not _place(require_model(model, "second"))[0])
+            engine, ranks = None, Ranks.alone("load", shown=not _place(module)[0])
         else:
             stack.enter_context((engine := require_wrapped(optimizer)).collective(Op.LOAD))
             ranks = Ranks(engine.context.job_control, engine.context.all_or_nothing, "load")

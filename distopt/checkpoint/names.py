@@ -14,11 +14,11 @@ from distopt.plan import Spread
 from distopt.runtime import WRAPPED, Engine, Stages, named_parameters, plain_name, unwrap
 
 
-def require_model(model: Any, position: str) -> nn.Module:
+def require_model(model: Any) -> nn.Module:
     if isinstance(model, list | tuple) and model and all(isinstance(one, nn.Module) for one in model):
         return Stages(model)
     if not isinstance(model, nn.Module):
-        raise CheckpointError(f"The {position} argument is a {type(model).__name__}. Pass the model.")
+        raise CheckpointError(f"The second argument is a {type(model).__name__}. Pass the model.")
     return model
 
 
@@ -44,7 +44,7 @@ class Names:
     """A model's state and its optimizer's groups, by names that DDP and `torch.compile` do not change."""
 
     def __init__(self, model: Any, engine: Engine | None) -> None:
-        self.module = unwrap(require_model(model, "second"))[0]
+        self.module = unwrap(require_model(model))[0]
         self.state_dict = self.module.state_dict()
         self.of = {param: name for name, param in named_parameters(self.module).items()}
         self.keys = {plain_name(key): key for key in self.state_dict}

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from distopt.functional.known import RULES
 from distopt.runtime import PROGRESS, loose_state, whole_entry
 
 
-class Opened:
+class Opened(AbstractContextManager["Opened"]):
     """`location` is a checkpoint, or a root of which the newest is meant. Use it in a `with`."""
 
     def __init__(self, location: Location, rank: int | None = None, meter: Meter | None = None) -> None:
@@ -34,9 +35,6 @@ class Opened:
         if rank is not None and rank >= size:
             raise CheckpointError(f"{self.path} has no rank {rank}. Pass one from 0 to {size - 1}.")
         self.reader = open_checkpoint(self.path, self.manifest, meter or Meter())
-
-    def __enter__(self) -> "Opened":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.reader.files.close()
@@ -98,15 +96,8 @@ class Opened:
                 averages[name] = state[average]
         if average and not averages:
             raise CheckpointError(f"{self.path} has no average of the weights. Leave out --ema.")
-        self.reader.files.plan(
-            [
-                c
-                for name, one in sources.items()
-                for own in (one, averages.get(name))
-                if own
-                for c in own.chunks()
-            ]
-        )
+        in_order = (own for name, one in sources.items() for own in (one, averages.get(name)) if own)
+        self.reader.files.plan([chunk for source in in_order for chunk in source.chunks()])
 
         def weight(name: str) -> Tensor:
             own = sources[name].read()

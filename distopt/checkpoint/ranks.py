@@ -5,7 +5,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -32,17 +32,11 @@ def _nothing(_: Any) -> None:
     return None
 
 
-class Task:
+def _detached(work: Callable[[], Result]) -> Future[Result]:
     """Work on a thread that nobody has to wait for, since a disk may never answer."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self.outcome: Future[Any] = Future()
-        self.ended = threading.Event()
-        threading.Thread(target=self._run, args=[work], name="distopt-disk", daemon=True).start()
-
-    def _run(self, work: Callable[[], Any]) -> None:
-        _settle(self.outcome, work)
-        self.ended.set()
+    outcome = Future[Result]()
+    threading.Thread(target=_settle, args=[outcome, work], name="distopt-disk", daemon=True).start()
+    return outcome
 
 
 def _settle(outcome: Future[Result], work: Callable[[], Result]) -> None:
@@ -52,7 +46,7 @@ def _settle(outcome: Future[Result], work: Callable[[], Result]) -> None:
         outcome.set_exception(error)
 
 
-class Ranks:
+class Ranks(AbstractContextManager["Ranks"]):
     """`guard` surrounds whatever leaves the ranks out of step if it is cut short. Use it in a `with`."""
 
     def __init__(self, control: Control, guard: Guard, action: str, shown: bool = True) -> None:
@@ -64,9 +58,6 @@ class Ranks:
     @classmethod
     def alone(cls, action: str, shown: bool = True) -> "Ranks":
         return cls(Control(Group([0], 0, "gloo", LONGEST_WAIT_S)), contextlib.nullcontext, action, shown)
-
-    def __enter__(self) -> "Ranks":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.meter.stopped = True
@@ -98,35 +89,43 @@ class Ranks:
         It may take as long as the meter moves. If that stands still for the timeout, all ranks raise.
         """
         with self.guard():
-            task = Task(work)
-            self._watch(task.outcome, task.ended)
+            outcome = _detached(work)
+            self._watch(outcome)
 
         def result() -> Result:
-            if not task.ended.is_set():
+            if not outcome.done():
                 raise CheckpointError(
                     f"Could not {self.action} the checkpoint, because the disk or the store has not answered "
                     f"for {self.timeout_s:g} s. Try again, and if it is only slow, raise `timeout_s`."
                 )
-            return task.outcome.result()  # type: ignore[no-any-return]
+            return outcome.result()
 
         return self.run(result, tell)
 
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Like `on_disk`, for work of the first rank alone. All get its result."""
+        return self.on_disk(lambda: None if self.rank else work(), lambda own: own)[1][0]
+
+    def clean_up(self, work: Callable[[], object]) -> None:
+        """After a failure. The first rank does it, and does not wait long: the disk may be the cause."""
+        if not self.rank:
+            wait([_detached(work)], self.timeout_s / 2)
+
     def here(self, work: Callable[[], Result]) -> Result:
         """Like `run`, for long work on this thread. The others wait for as long as the meter moves."""
-        outcome, ended = Future[Result](), threading.Event()
+        outcome = Future[Result]()
         with self.guard():
-            watch = Task(lambda: self._watch(outcome, ended))
+            watch = _detached(lambda: self._watch(outcome))
             _settle(outcome, work)
-            ended.set()
-            watch.outcome.result()
+            watch.result()
         return self.run(outcome.result)[0]
 
-    def _watch(self, outcome: Future[Any], ended: threading.Event) -> None:
+    def _watch(self, outcome: Future[Any]) -> None:
         """Tell each other how far each is, until all have ended or got stuck."""
         meter, stuck = self.meter, False
         meter.moved = time.monotonic()
         while True:
-            done = ended.wait(0 if stuck else min(_BEAT_S, self.timeout_s / 10))
+            done = bool(wait([outcome], 0 if stuck else min(_BEAT_S, self.timeout_s / 10)).done)
             stuck = not done and (stuck or time.monotonic() - meter.moved > self.timeout_s)
             failed = done and outcome.exception() is not None
             own = _STATUS.pack(done or stuck, failed, meter.done, meter.total)

@@ -1,6 +1,7 @@
 """Reads any part of any tensor from its chunks, and runs no code that they name."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def open_checkpoint(path: Path, manifest: Manifest, meter: Meter) -> "Reader":
         raise CheckpointError(f"{path / METADATA} is not valid: {error}. {RESTORE}") from None
 
 
-class Reader:
+class Reader(AbstractContextManager["Reader"]):
     """With `raw`, a chunk is only its elements, in the order of their indices. Use it in a `with`."""
 
     def __init__(self, files: Files, index: dict[str, Stored], raw: bool = False) -> None:
@@ -71,9 +72,6 @@ class Reader:
         self._moulds: dict[tuple, Mould | None] = {}
         self._scalars: dict[Chunk, Tensor] = {}
         """Equal ones share their bytes, as the step counts of most parameters do."""
-
-    def __enter__(self) -> "Reader":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.files.close()

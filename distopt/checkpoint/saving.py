@@ -18,7 +18,7 @@ from distopt.checkpoint.manifest import Manifest
 from distopt.checkpoint.names import require_wrapped
 from distopt.checkpoint.places import Location, Unreachable, as_path
 from distopt.checkpoint.progress import Meter
-from distopt.checkpoint.ranks import Ranks, Task
+from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.reader import Reader, open_checkpoint
 from distopt.checkpoint.view import View
 from distopt.checkpoint.writer import Parts, Report, write_metadata, write_parts
@@ -102,7 +102,7 @@ def save(
             parts = _gather(contents, set.intersection(*bases), options, ranks)
         given = as_path(root, "root")
         base = given.absolute()  # A background save must not follow a change of directory.
-        _, ((name, marker), *_) = ranks.on_disk(lambda: None if ranks.rank else folder.begin(base), _itself)
+        name, marker = ranks.on_first(partial(folder.begin, base))
         target = _Target(base / name / marker, engine.update_count, keep, contents.aliases(), background)
         if blocking:
             _write(target, parts, ranks)
@@ -113,10 +113,6 @@ def save(
         return background.start(base / name, partial(_write, target, parts))
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
 def _of_stage(engine: Engine, everyones: list[Any]) -> list[Any]:
     return everyones if engine.context.pipe is None else engine.context.pipe.of_members(everyones)
 
@@ -124,7 +120,7 @@ def _of_stage(engine: Engine, everyones: list[Any]) -> list[Any]:
 def _gather(contents: Contents, base: set[str], options: dict[str, bool], ranks: Ranks) -> Parts:
     engine, left_out = contents.engine, {}
     if not options["frozen"]:
-        own, everyone = ranks.run(lambda: contents.digests_of(base), _itself)
+        own, everyone = ranks.run(lambda: contents.digests_of(base), dict)
         everyone = _of_stage(engine, everyone)
         left_out = {name: one for name, one in own.items() if all(x.get(name) == one for x in everyone)}
     _, told = ranks.run(lambda: contents.look(base, left_out), lambda _: (contents.prints, contents.ignored))
@@ -226,6 +222,5 @@ def _write(target: _Target, parts: Parts, ranks: Ranks) -> None:
             ranks.on_disk(folder.unless_taken(target.marker, publish))
     except Exception:
         parts.drop()
-        if not ranks.rank:
-            Task(partial(folder.discard, path, keep_number=True)).ended.wait(ranks.timeout_s / 2)
+        ranks.clean_up(partial(folder.discard, path, keep_number=True))
         raise
