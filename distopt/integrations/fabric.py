@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -29,16 +29,6 @@ _FOLDERS = "distopt_folders"
 _IF_IDLE = "Pass that to fabric.setup_optimizers(), or freeze these parameters with requires_grad_(False)."
 
 
-class _SyncControl:
-    """What `fabric.no_backward_sync` calls."""
-
-    def __init__(self, serving: Callable[[nn.Module], list[DistributedOptimizer]]) -> None:
-        self._serving = serving
-
-    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
-        return _shared.accumulating(self._serving(module) if enabled else [])
-
-
 class DistoptStrategy(DDPStrategy):
     """Takes the place of `strategy="ddp"`: `Fabric(strategy=DistoptStrategy("strategy.yaml"))`.
 
@@ -59,7 +49,7 @@ class DistoptStrategy(DDPStrategy):
             process_group_backend=process_group_backend, timeout=timeout, start_method=start_method
         )
         _shared.require_release(lightning, _TESTED, self, "_backward_sync_control")
-        self._backward_sync_control: Any = _SyncControl(self._serving)
+        self._backward_sync_control: Any = self
         self._strategy = Strategy(strategy)
         # Weak, since one Fabric may train many models in turn. Lists, since `spawn` pickles the strategy.
         self._modules: list[weakref.ref[nn.Module]] = []
@@ -73,6 +63,10 @@ class DistoptStrategy(DDPStrategy):
     def _serving(self, module: nn.Module) -> list[DistributedOptimizer]:
         params = set[Tensor](module.parameters())
         return [one for one in self._live if not params.isdisjoint(_shared.parameters(one))]
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        """What `fabric.no_backward_sync` calls."""
+        return _shared.accumulating(self._serving(module) if enabled else [])
 
     def _place_if_sharded(self, module: nn.Module) -> bool:
         if sharded := _split.is_sharded(module, self._strategy):
@@ -190,15 +184,12 @@ class DistoptStrategy(DDPStrategy):
             pairs |= own or {key: (key, None)}
         return pairs
 
-    def _sharded_in(self, state: Mapping[str, Any]) -> list[str]:
-        modules = {key: one for key, one in state.items() if isinstance(one, nn.Module)}
-        return [key for key, module in modules.items() if _split.is_sharded(module, self._strategy)]
-
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         """If a module's weights are sharded, `path` becomes a folder."""
-        sharded = self._sharded_in(state)
+        modules = {key: one for key, one in state.items() if isinstance(one, nn.Module)}
+        sharded = [key for key, module in modules.items() if _split.is_sharded(module, self._strategy)]
         if self.is_global_zero:
             _split.clear_for(path, bool(sharded))
         if not sharded:

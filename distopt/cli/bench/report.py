@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distopt.demo.race import WARM_UP_STEPS, fastest, ratio
+from distopt.demo.race import WARM_UP_STEPS, ratio
 from distopt.plan.plan import show_bytes
 from distopt.runtime import Phase
 from distopt.strategy.schema import Settings
@@ -117,8 +117,7 @@ def _remarks(results: list[Result]) -> Iterator[str]:
 
 
 def _fastest(results: list[Result]) -> Result:
-    name = fastest({result.name: result.seconds for result in results})
-    return next(result for result in results if result.name == name)
+    return min(results, key=lambda result: statistics.median(result.seconds))
 
 
 def _verdict(finite: list[Result]) -> Iterator[str]:
