@@ -35,6 +35,12 @@ def _uncast(entry: Any) -> Any:
     return {name: _Uncast(x) if type(x) is Tensor and name in _TENSORS else x for name, x in entry.items()}
 
 
+def arguments(scope: dict[str, Any], *without: str) -> dict[str, Any]:
+    """A constructor's arguments by name, from its `locals()` before it has any other variables."""
+    # `super()` and debuggers add names that begin with an underscore.
+    return {name: x for name, x in scope.items() if name not in ("self", *without) and name[0] != "_"}
+
+
 class KernelOptimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
 

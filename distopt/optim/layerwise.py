@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from distopt.functional.rules import LAMBRule, LARSRule
 from distopt.kernels.interface import ArgumentError, Scalar
-from distopt.optim.base import KernelOptimizer
+from distopt.optim.base import KernelOptimizer, arguments
 
 
 class LARS(KernelOptimizer):
@@ -40,23 +40,7 @@ class LARS(KernelOptimizer):
         kernel: str = "auto",
         state: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            kernel,
-            state,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            trust_coeff=trust_coeff,
-            eps=eps,
-            trust_clip=trust_clip,
-            always_adapt=always_adapt,
-            lr_in_momentum=lr_in_momentum,
-            maximize=maximize,
-            exclude=False,
-        )
+        super().__init__(**arguments(locals()), exclude=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         groups = state["param_groups"]
@@ -98,20 +82,4 @@ class LAMB(KernelOptimizer):
         kernel: str = "auto",
         state: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            kernel,
-            state,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            bias_correction=bias_correction,
-            trust_coeff=trust_coeff,
-            trust_eps=trust_eps,
-            trust_clip=trust_clip,
-            always_adapt=always_adapt,
-            maximize=maximize,
-            exclude=False,
-        )
+        super().__init__(**arguments(locals()), exclude=False)

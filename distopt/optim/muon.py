@@ -14,6 +14,7 @@ from distopt.kernels.interface import ArgumentError, Scalar
 from distopt.kernels.muon import ROW_VARIANCE, MuonOptions, Whole
 from distopt.kernels.operands import is_spread
 from distopt.kernels.orthogonal import QUINTIC
+from distopt.optim.base import arguments
 
 # The directions of this many elements are in memory at one time.
 _BATCH_NUMEL = 1 << 26
@@ -49,9 +50,7 @@ class Muon(torch.optim.Optimizer):
         split: int | Sequence[int] | None = None,
         row_beta: float | None = None,
     ) -> None:
-        defaults = {
-            name: value for name, value in locals().items() if name not in ("self", "params", "__class__")
-        }
+        defaults = arguments(locals(), "params")
         self.rule.validate(defaults)
         super().__init__(params, defaults)
 

@@ -4,7 +4,7 @@ from torch.optim.optimizer import ParamsT
 
 from distopt.functional.rules import RowWiseAdagradRule
 from distopt.kernels.interface import Scalar
-from distopt.optim.base import KernelOptimizer
+from distopt.optim.base import KernelOptimizer, arguments
 
 
 class RowWiseAdagrad(KernelOptimizer):
@@ -28,14 +28,4 @@ class RowWiseAdagrad(KernelOptimizer):
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            "auto",
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(**arguments(locals()), kernel="auto")

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from distopt.functional.rules import AdagradRule, AdamRule, SGDRule
 from distopt.kernels.interface import ArgumentError, Scalar
-from distopt.optim.base import KernelOptimizer
+from distopt.optim.base import KernelOptimizer, arguments
 
 
 class Adam(KernelOptimizer):
@@ -36,22 +36,7 @@ class Adam(KernelOptimizer):
         kernel: str = "auto",
         state: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            kernel,
-            state,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(**arguments(locals()))
 
 
 class AdamW(Adam):
@@ -76,22 +61,7 @@ class AdamW(Adam):
         kernel: str = "auto",
         state: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-            kernel=kernel,
-            state=state,
-        )
+        super().__init__(**arguments(locals()), decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -123,23 +93,7 @@ class Adagrad(KernelOptimizer):
         kernel: str = "auto",
         state: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            kernel,
-            state,
-            lr=lr,
-            lr_decay=lr_decay,
-            eps=eps,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            fused=fused,
-            warmup_lr_multiplier=warmup_lr_multiplier,
-            warmup_num_iters=warmup_num_iters,
-            coalesce_grad=coalesce_grad,
-        )
+        super().__init__(**arguments(locals()))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -176,20 +130,7 @@ class SGD(KernelOptimizer):
         kernel: str = "auto",
         state: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            kernel,
-            state,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-            foreach=foreach,
-            differentiable=differentiable,
-            fused=fused,
-        )
+        super().__init__(**arguments(locals()))
 
 
 class FusedAdam(KernelOptimizer):
@@ -212,18 +153,7 @@ class FusedAdam(KernelOptimizer):
         kernel: str = "auto",
         state: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            kernel,
-            state,
-            lr=lr,
-            bias_correction=bias_correction,
-            betas=betas,
-            eps=eps,
-            adam_w_mode=adam_w_mode,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-        )
+        super().__init__(**arguments(locals(), "set_grad_none"))
         self.set_grad_none = set_grad_none
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
