@@ -46,6 +46,7 @@ class KernelOptimizer(torch.optim.Optimizer):
 
     state_format: str | None = None
 
+    @ops.never_compiled  # The compiler loses the attributes that are set on an optimizer.
     def __init__(self, params: ParamsT, kernel: str, state: str | None = None, **defaults: Any) -> None:
         require(kernel)
         if state not in (None, *STATE_FORMATS):

@@ -153,6 +153,17 @@ def test_a_compiled_step_takes_sparse_gradients_and_zeros_as_tensors(name, spars
     assert (results[0][1] < 1).all()
 
 
+@pytest.mark.parametrize("name", optim.__all__)
+def test_an_optimizer_can_be_built_inside_a_compiled_function(name):
+    def build(param):
+        return getattr(optim, name)([param], lr=0.5)
+
+    torch.compiler.reset()
+    built = [one(torch.ones(2, 2)) for one in (torch.compile(build, backend="eager"), build)]
+    assert vars(built[0]).keys() == vars(built[1]).keys()
+    assert built[0].state_dict()["param_groups"] == built[1].state_dict()["param_groups"]
+
+
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 def test_a_parameter_that_is_listed_twice_is_refused():
     first, second, *_ = make_params()
