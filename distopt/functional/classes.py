@@ -5,6 +5,8 @@ Both divide the gradient by `grad_scale`, and change nothing if `found_inf` is n
 are in `defaults`, which is read at every step. Each class compiles with `torch.jit.script`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,28 @@ class _Scriptable(type):
 
 
 _compiling: set[type] = set()
+
+
+class _Steps:
+    """Each class below takes these methods as its own, since TorchScript has no inheritance."""
+
+    def step(
+        self: Any,
+        gradients: list[Tensor | None],
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+    ) -> None:
+        params = self.param_group["params"]
+        step(self._rule(), params, gradients, self.state, self.defaults, self.flags, grad_scale, found_inf)
+
+    def step_param(
+        self: Any,
+        param: Tensor,
+        grad: Tensor | None,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+    ) -> None:
+        step(self._rule(), [param], [grad], self.state, self.defaults, self.flags, grad_scale, found_inf)
 
 
 class _FunctionalAdam(metaclass=_Scriptable):
@@ -64,23 +88,10 @@ class _FunctionalAdam(metaclass=_Scriptable):
         self.param_group = {"params": params}
         self.state = start("adam", params, self.defaults, self.flags, _allow_empty_param_list)
 
-    def step(
-        self,
-        gradients: list[Tensor | None],
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        params = self.param_group["params"]
-        step("adam", params, gradients, self.state, self.defaults, self.flags, grad_scale, found_inf)
+    def _rule(self) -> str:
+        return "adam"
 
-    def step_param(
-        self,
-        param: Tensor,
-        grad: Tensor | None,
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        step("adam", [param], [grad], self.state, self.defaults, self.flags, grad_scale, found_inf)
+    step, step_param = _Steps.step, _Steps.step_param
 
 
 class _FunctionalAdamW(metaclass=_Scriptable):
@@ -119,23 +130,10 @@ class _FunctionalAdamW(metaclass=_Scriptable):
         self.param_group = {"params": params}
         self.state = start("adam", params, self.defaults, self.flags, _allow_empty_param_list)
 
-    def step(
-        self,
-        gradients: list[Tensor | None],
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        params = self.param_group["params"]
-        step("adam", params, gradients, self.state, self.defaults, self.flags, grad_scale, found_inf)
+    def _rule(self) -> str:
+        return "adam"
 
-    def step_param(
-        self,
-        param: Tensor,
-        grad: Tensor | None,
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        step("adam", [param], [grad], self.state, self.defaults, self.flags, grad_scale, found_inf)
+    step, step_param = _Steps.step, _Steps.step_param
 
 
 class _FunctionalAdagrad(metaclass=_Scriptable):
@@ -177,23 +175,10 @@ class _FunctionalAdagrad(metaclass=_Scriptable):
         self.param_group = {"params": params}
         self.state = start("adagrad", params, self.defaults, self.flags, _allow_empty_param_list)
 
-    def step(
-        self,
-        gradients: list[Tensor | None],
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        params = self.param_group["params"]
-        step("adagrad", params, gradients, self.state, self.defaults, self.flags, grad_scale, found_inf)
+    def _rule(self) -> str:
+        return "adagrad"
 
-    def step_param(
-        self,
-        param: Tensor,
-        grad: Tensor | None,
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        step("adagrad", [param], [grad], self.state, self.defaults, self.flags, grad_scale, found_inf)
+    step, step_param = _Steps.step, _Steps.step_param
 
 
 class _FunctionalSGD(metaclass=_Scriptable):
@@ -229,20 +214,7 @@ class _FunctionalSGD(metaclass=_Scriptable):
         self.param_group = {"params": params}
         self.state = start("sgd", params, self.defaults, self.flags, _allow_empty_param_list)
 
-    def step(
-        self,
-        gradients: list[Tensor | None],
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        params = self.param_group["params"]
-        step("sgd", params, gradients, self.state, self.defaults, self.flags, grad_scale, found_inf)
+    def _rule(self) -> str:
+        return "sgd"
 
-    def step_param(
-        self,
-        param: Tensor,
-        grad: Tensor | None,
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
-        step("sgd", [param], [grad], self.state, self.defaults, self.flags, grad_scale, found_inf)
+    step, step_param = _Steps.step, _Steps.step_param

@@ -1,6 +1,6 @@
 """The bodies of the functional optimizers' methods, since TorchScript has no inheritance.
 
-Scripted calls stay in ATen. Eager ones leave through a function that TorchScript skips, to the kernels.
+Scripted calls stay in ATen. Eager ones reach the kernels through a branch that TorchScript skips.
 """
 
 from typing import Any
@@ -24,7 +24,12 @@ def start(rule: str, params: list[Tensor], numbers: Numbers, flags: Flags, allow
     if torch.jit.is_scripting():
         scripted.validate(numbers, flags)
     else:
-        _start_eagerly(rule, params, states, numbers, flags)
+        check_params(params)
+        group = _group(numbers, flags)
+        _RULES[rule].validate(group)
+        check_implementation(group, "auto")
+        if rule == "adagrad":  # As in torch, its sums exist from the start.
+            complete_state(_RULES[rule], group, params, states)
     if len(params) == 0 and not allow_empty:
         raise ArgumentError("The optimizer got an empty parameter list. Pass at least one tensor.")
     return states
@@ -47,34 +52,9 @@ def step(
     if torch.jit.is_scripting():
         scripted.step(rule, params, grads, states, numbers, flags, grad_scale, found_inf)
     else:
-        _step_eagerly(rule, params, grads, states, numbers, flags, grad_scale, found_inf)
+        update = Update(_RULES[rule], _group(numbers, flags))
+        update.apply(list(params), list(grads), states, grad_scale, found_inf)
 
 
 def _group(numbers: Numbers, flags: Flags) -> dict[str, Any]:
     return {**numbers, **flags, "betas": (numbers.get("beta1"), numbers.get("beta2"))}
-
-
-@torch.jit.unused
-def _start_eagerly(rule: str, params: list[Tensor], states: States, numbers: Numbers, flags: Flags) -> None:
-    check_params(params)
-    group = _group(numbers, flags)
-    _RULES[rule].validate(group)
-    check_implementation(group, "auto")
-    if rule == "adagrad":  # As in torch, its sums exist from the start.
-        complete_state(_RULES[rule], group, params, states)
-
-
-@torch.jit.unused
-def _step_eagerly(
-    rule: str,
-    params: list[Tensor],
-    grads: list[Tensor | None],
-    states: States,
-    numbers: Numbers,
-    flags: Flags,
-    grad_scale: Tensor | None,
-    found_inf: Tensor | None,
-) -> None:
-    Update(_RULES[rule], _group(numbers, flags)).apply(
-        list(params), list(grads), states, grad_scale, found_inf
-    )
