@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from distopt._compat import ops
 from distopt.functional.muon_rule import MuonRule
 from distopt.kernels import muon
 from distopt.kernels.checks import check_params
@@ -33,6 +34,7 @@ class Muon(torch.optim.Optimizer):
 
     rule = MuonRule()
 
+    @ops.never_compiled  # As in `KernelOptimizer`.
     def __init__(
         self,
         params: ParamsT,
