@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -59,25 +60,8 @@ class Squares(NamedTuple):
     values: np.ndarray
 
 
-class Sums(Protocol):
-    """As much of a `Transport` as a sum of gradients needs. A `Wire` may put its own around one."""
-
-    takes_spans: bool
-    scatters: bool
-
-    def summing(
-        self,
-        data: Spans,
-        cuts: Sequence[int],
-        factors: Sequence[float],
-        out: Tensor | None,
-        what: str,
-        measured: Sequence[Range] = (),
-    ) -> Steps[list[Squares] | None]: ...
-
-
-class Transport(ABC):
-    """All ranks make the same calls in the same order, one thread at a time.
+class Sums(ABC):
+    """As much of a `Transport` as a sum of gradients needs. A `Wire` may put its own around one.
 
     `factors` has each rank's weight in a sum. Where it is 0, that rank's buffer may hold anything.
     `what` names the data in error messages.
@@ -87,13 +71,6 @@ class Transport(ABC):
     """Whether the data to sum may have `loose` spans."""
     scatters = False
     """Whether it has `scatter`, which leaves the adding to the caller."""
-    in_flight = (16 << 20, 1)
-    """How many bytes of gradients may wait for it, and how many buckets whatever their size."""
-    overlaps = False
-    """Whether several sums may be under way at one time."""
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
 
     def reduce_scatter(
         self, data: Spans, cuts: Sequence[int], factors: Sequence[float], out: Tensor, what: str
@@ -121,9 +98,22 @@ class Transport(ABC):
         norms of this rank's parts of them, it returns those.
         """
 
+
+class Transport(Sums):
+    """All ranks make the same calls in the same order, one thread at a time."""
+
+    in_flight = (16 << 20, 1)
+    """How many bytes of gradients may wait for it, and how many buckets whatever their size."""
+    overlaps = False
+    """Whether several sums may be under way at one time."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
     def all_to_all(self, blocks: Tensor, cuts: Sequence[int], terms: Tensor, what: str) -> Awaitable:
         """Start to fill `terms` with each rank's rows of `blocks` for this one. `cuts` count those rows."""
-        raise NotImplementedError
+        counts = [stop - start for start, stop in pairwise(cuts)]
+        return self.exchange(blocks, counts, terms.flatten(0, 1), [terms.shape[1]] * len(terms), what)
 
     def exchange(
         self, sent: Tensor, counts: Sequence[int], received: Tensor, received_counts: Sequence[int], what: str
@@ -152,14 +142,13 @@ class Transport(ABC):
         """
         return partial(self.gather, flat, cuts, what)
 
-    @abstractmethod
     def sum(self, small: Tensor, what: str) -> None:
         """Replace a few numbers with their sums, which have the same bits on every rank."""
+        complete(self.summing_small(small, what))
 
+    @abstractmethod
     def summing_small(self, small: Tensor, what: str) -> Iterable[None]:
         """`sum`, as `Steps` where a wait would hold up the host for a round trip."""
-        self.sum(small, what)
-        return ()
 
     def broadcast(self, flat: Tensor, source: int, what: str) -> Pending:
         cuts = [0] * (source + 1) + [flat.numel()] * (self.group.size - source)

@@ -5,7 +5,6 @@ bit travel, and the owner fills in the rest: every sum has the same bits as with
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -101,25 +100,18 @@ class BlockSparse(PointToPoint):
     def all_to_all(self, blocks: Tensor, cuts: Sequence[int], terms: Tensor, what: str) -> Awaitable:
         """Picking out codes costs little, so this does it however many are in use."""
         flags = _any_bit(blocks[:, :BLOCK]) | ~(scales_of(blocks)[:, 0].isfinite().numpy())
-        return Later(
-            partial(self._exchange_used, blocks, cuts, terms, self._blocks_in_use(flags, what), what)
-        )
+        group, me, in_use = self.group, self.group.rank, self._blocks_in_use(flags, what)
 
-    def _exchange_used(
-        self,
-        blocks: Tensor,
-        cuts: Sequence[int],
-        terms: Tensor,
-        in_use: Callable[[], list[np.ndarray]],
-        what: str,
-    ) -> None:
-        group, me = self.group, self.group.rank
-        rows = [np.split(numbers, np.searchsorted(numbers, cuts[1:-1])) for numbers in in_use()]
-        received = {peer: blocks.new_empty((len(rows[peer][me]), blocks.shape[1])) for peer in group.peers()}
-        sent = {peer: blocks[torch.from_numpy(rows[me][peer])] for peer in group.peers()}
-        messages = [group.receive(part, peer, _BLOCKS, what) for peer, part in received.items() if len(part)]
-        messages += [group.send(part, peer, _BLOCKS, what) for peer, part in sent.items() if len(part)]
-        terms.zero_()[me] = blocks[cuts[me] : cuts[me + 1]]
-        Pending(messages).wait()
-        for peer, part in received.items():
-            terms[peer].index_copy_(0, torch.from_numpy(rows[peer][me] - cuts[me]), part)
+        def exchange_used() -> None:
+            rows = [np.split(numbers, np.searchsorted(numbers, cuts[1:-1])) for numbers in in_use()]
+            peers, width = group.peers(), blocks.shape[1]
+            received = {peer: blocks.new_empty((len(rows[peer][me]), width)) for peer in peers}
+            sent = {peer: blocks[torch.from_numpy(rows[me][peer])] for peer in peers}
+            messages = [group.receive(one, peer, _BLOCKS, what) for peer, one in received.items() if len(one)]
+            messages += [group.send(one, peer, _BLOCKS, what) for peer, one in sent.items() if len(one)]
+            terms.zero_()[me] = blocks[cuts[me] : cuts[me + 1]]
+            Pending(messages).wait()
+            for peer, part in received.items():
+                terms[peer].index_copy_(0, torch.from_numpy(rows[peer][me] - cuts[me]), part)
+
+        return Later(exchange_used)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from distopt.kernels.blocks import Codec, new_blocks
 from distopt.plan import BLOCK, BLOCK_BYTES
-from distopt.transport.base import Transport
+from distopt.transport.base import Sums, Transport
 from distopt.transport.grouped import Grouped
 from distopt.transport.spans import Range, Spans
 from distopt.transport.steps import Steps
@@ -19,10 +19,8 @@ def in_bytes(cuts: Sequence[int]) -> Sequence[int]:
     return [cut // BLOCK * BLOCK_BYTES for cut in cuts]
 
 
-class CodedSums:
-    """The `Sums` of one buffer. kernels/blocks.py explains `codec` and `filled`."""
-
-    scatters = False
+class CodedSums(Sums):
+    """For one buffer. kernels/blocks.py explains `codec` and `filled`."""
 
     def __init__(self, transport: Transport, codec: Codec, filled: Tensor) -> None:
         self._transport, self._codec, self._filled = transport, codec, filled

@@ -3,8 +3,7 @@
 Each collective is ordered after the work on the current stream, and `wait` orders that stream after it.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from distopt._compat.distributed import all_gather_single, reduce_scatter_single
 from distopt.plan.ownership import few_owners
-from distopt.transport.base import Awaitable, Pending, Transport
+from distopt.transport.base import Pending, Transport
 from distopt.transport.group import Group
 from distopt.transport.spans import Range, Spans
 from distopt.transport.steps import Steps
@@ -77,10 +76,6 @@ class Collective(Transport):
         if out is not None and result is not out:
             out.copy_(result)
 
-    def all_to_all(self, blocks: Tensor, cuts: Sequence[int], terms: Tensor, what: str) -> Awaitable:
-        sent, received = [stop - start for start, stop in pairwise(cuts)], [terms.shape[1]] * len(terms)
-        return self.group.start(what, dist.all_to_all_single, terms.flatten(0, 1), blocks, received, sent)
-
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
         group = self.group
         if _even(cuts):
@@ -96,6 +91,7 @@ class Collective(Transport):
         flat.copy_(whole)
         return Pending()
 
-    def sum(self, small: Tensor, what: str) -> None:
+    def summing_small(self, small: Tensor, what: str) -> Iterable[None]:
         if small.numel():
             self.group.start(what, dist.all_reduce, small).wait()
+        return ()

@@ -10,15 +10,11 @@ import numpy as np
 import torch
 
 from distopt.transport.base import Pending
-from distopt.transport.group import Group
+from distopt.transport.group import Group, pickled
 from distopt.transport.pipes import LONGEST, Pipes
 from distopt.transport.tree import Rows, Tree, merge_rows, merge_runs
 
 _ROWS, _OBJECTS = range(2)
-
-
-def _bytes(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array.reshape(-1).view(np.uint8))
 
 
 class Control:
@@ -81,7 +77,7 @@ class Control:
         if self._tree is not None:
             runs = self._tree.post([(pickle.dumps(value), 1)], merge_runs, what)()
             loads = cache(pickle.loads)
-            return [item for pickled, count in runs for item in [loads(pickled)] * count]
+            return [item for data, count in runs for item in [loads(data)] * count]
         data = pickle.dumps(value)
         longest = max(self.numbers(len(data), what))
         return list(map(pickle.loads, self.post(data.ljust(longest, b"\0"), what)()))
@@ -95,14 +91,12 @@ class Control:
     def collect(self, value: Any, root: int, what: str) -> list[Any]:
         """Every rank's `value` on `root`, and an empty list elsewhere."""
         group = self.group
-        data = np.frombuffer(bytearray(pickle.dumps(None if group.rank == root else value)), np.uint8)
+        data = pickled(None if group.rank == root else value)
         sizes = self.numbers(len(data), what)
         if group.rank != root:
-            group.send(_bytes(data), root, _OBJECTS, what).wait()
+            group.send(data, root, _OBJECTS, what).wait()
             return []
         values = [value] * group.size
         for peer in group.peers():
-            data = np.empty(sizes[peer], np.uint8)
-            group.receive(_bytes(data), peer, _OBJECTS, what).wait()
-            values[peer] = pickle.loads(data.data)
+            values[peer] = group.receive_pickled(sizes[peer], peer, _OBJECTS, what)
         return values

@@ -12,7 +12,7 @@ from distopt.plan import ALIGN
 from distopt.transport.base import Awaitable, Pending, Squares, Transport
 from distopt.transport.group import Group
 from distopt.transport.spans import Addends, Chunk, Range, Spans
-from distopt.transport.steps import Steps, complete
+from distopt.transport.steps import Steps
 
 # Messages with one tag arrive in the order in which they were sent.
 PARTS, SUMS, WEIGHTS, CODES = range(4, 8)
@@ -86,7 +86,7 @@ class Direct(Transport):
             elif squares is not None:
                 squares.append(rows.result)
         if out is None:
-            arrivals = self._gather_sums(data, cuts, what)
+            arrivals = self._gather_spans(data, cuts, what)
             yield
             arrivals.wait()
         return squares
@@ -99,7 +99,7 @@ class Direct(Transport):
         terms[group.rank] = parts[group.rank]
         return Pending(messages)
 
-    def _gather_sums(self, data: Spans, cuts: Sequence[int], what: str) -> Pending:
+    def _gather_spans(self, data: Spans, cuts: Sequence[int], what: str) -> Pending:
         return self.gather(data.flat, cuts, what)
 
     def _add_up(self, rows: _Sums, chunk: Chunk) -> bool:
@@ -143,6 +143,3 @@ class Direct(Transport):
             small.copy_(first)
             for part in others:
                 small.add_(part)
-
-    def sum(self, small: Tensor, what: str) -> None:
-        complete(self.summing_small(small, what))

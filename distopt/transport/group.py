@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import pickle
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -52,6 +53,10 @@ def _patient_threads() -> Iterator[None]:
     finally:
         if changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def pickled(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
 def sever(gloo: Any, peers: Sequence[int]) -> None:
@@ -150,6 +155,11 @@ class Group:
     def receive(self, tensor: Tensor, peer: int, tag: int, what: str) -> "Message":
         return self._post(self.handle.recv, tensor, peer, tag, what)
 
+    def receive_pickled(self, size: int, peer: int, tag: int, what: str) -> Any:
+        """Wait for a value that is `size` bytes long when it is `pickled`."""
+        self.receive(data := torch.empty(size, dtype=torch.uint8, device="cpu"), peer, tag, what).wait()
+        return pickle.loads(data.numpy().data)
+
     def _post(self, call: Any, tensor: Tensor, peer: int, tag: int, what: str) -> "Message":
         try:
             work = call([tensor], peer, tag)
@@ -160,13 +170,8 @@ class Group:
 
     def start(self, what: str, collective: Any, *args: Any, **options: Any) -> "Message":
         """Begin one of torch.distributed's collectives."""
-        with self.awaiting(what):
-            return Message(self, collective(*args, **options, group=self.handle, async_op=True), what)
-
-    @contextlib.contextmanager
-    def awaiting(self, what: str) -> Iterator[None]:
         try:
-            yield
+            return Message(self, collective(*args, **options, group=self.handle, async_op=True), what)
         except RuntimeError as error:
             raise self.explain(error, what, None) from error
 

@@ -101,12 +101,8 @@ class Grouped(Transport):
     def broadcast(self, flat: Tensor, source: int, what: str) -> Pending:
         return self.whole.broadcast(flat, source, what)
 
-    def sum(self, small: Tensor, what: str) -> None:
-        # A back end may add in another order in each group, and the groups would then drift apart.
-        self._finish_across()
-        self.whole.sum(small, what)
-
     def summing_small(self, small: Tensor, what: str) -> Iterable[None]:
+        # A back end may add in another order in each group, and the groups would then drift apart.
         self._finish_across()
         return self.whole.summing_small(small, what)
 

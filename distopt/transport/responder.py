@@ -9,7 +9,6 @@ A rank that will ask no more says goodbye. Its thread serves on until all have.
 
 import contextlib
 import os
-import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ from torch import Tensor
 from distopt.errors import CommunicationError, DistoptError
 from distopt.transport import leaving
 from distopt.transport.base import Pending
-from distopt.transport.group import Group, Message
+from distopt.transport.group import Group, Message, pickled
 
 _CALL, _QUESTION, _ANSWER, _GREETING = range(4)
 _ASK, _CONNECT, _GOODBYE = range(3)
@@ -37,10 +36,6 @@ class NotYet(Exception):
 
 def _bytes(dense: Tensor) -> Tensor:
     return dense.view(-1).view(torch.uint8)
-
-
-def _pickled(value: Any) -> Tensor:
-    return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
 def _numbers(*values: int) -> Tensor:
@@ -122,21 +117,17 @@ class Responder:
             self._call(group, _CONNECT, group.rank)
             if not self._connected.wait(group.timeout_s):
                 raise group.failure(what, None, timed_out=True)
-        data, peers = _pickled(question), group.peers() if only is None else [only]
+        data, peers = pickled(question), group.peers() if only is None else [only]
         self._call(group, _ASK, group.rank, _ALL if only is None else only, len(data))
         messages, problems = [group.send(data, peer, _QUESTION, what) for peer in peers], {}
         for peer in peers:
             group.receive(size := _numbers(0), peer, _ANSWER, what).wait()
-            problem, answer = self._receive(group, int(size), peer, _ANSWER, what)
+            problem, answer = group.receive_pickled(int(size), peer, _ANSWER, what)
             if problem is not None:
                 problems[peer] = problem
                 continue
             messages += [group.receive(_bytes(target), peer, _ANSWER, what) for target in room(answer)]
         return problems, Pending(messages)
-
-    def _receive(self, group: Group, size: int, peer: int, tag: int, what: str) -> Any:
-        group.receive(data := torch.empty(size, dtype=torch.uint8, device="cpu"), peer, tag, what).wait()
-        return pickle.loads(data.numpy().data)
 
     def _call(self, group: Group, kind: int, caller: int, only: int = _ALL, size: int = 0) -> None:
         call, following = _numbers(kind, caller, only, size), (group.rank + 1) % group.size
@@ -198,11 +189,11 @@ class Responder:
         what = "a rank to take what it has asked for"
 
         def send(value: Any, tensors: Sequence[Tensor], problem: str | None = None) -> None:
-            data = _pickled((problem, value))
+            data = pickled((problem, value))
             parts = (_numbers(len(data)), data, *map(_bytes, tensors))
             Pending([group.send(part, caller, _ANSWER, what) for part in parts]).wait()
 
-        question = self._receive(group, size, caller, _QUESTION, what)
+        question = group.receive_pickled(size, caller, _QUESTION, what)
         try:
             answer(question, caller, send)
         except CommunicationError:

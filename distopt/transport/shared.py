@@ -22,7 +22,7 @@ from distopt.transport.base import Later, Pending, SharedWeights
 from distopt.transport.control import Control
 from distopt.transport.direct import Chunks, Direct
 from distopt.transport.group import Group
-from distopt.transport.spans import Chunk, Parts, Prepared, Spans
+from distopt.transport.spans import Chunk, Parts, Spans
 from distopt.transport.steps import Steps
 
 # A slot has room for the others' parts of a bucket this large.
@@ -129,12 +129,10 @@ class SharedMemory(Direct):
         return parts, outbox, {peer: room(peer, me) for peer in peers}
 
     def gather(self, flat: Tensor, cuts: Sequence[int], what: str) -> Pending:
-        return self._gather(flat, cuts, what, Prepared())
+        return self._gather_spans(Spans.of(flat), cuts, what)
 
-    def _gather_sums(self, data: Spans, cuts: Sequence[int], what: str) -> Pending:
-        return self._gather(data.flat, cuts, what, data.prepared)
-
-    def _gather(self, flat: Tensor, cuts: Sequence[int], what: str, prepared: Prepared) -> Pending:
+    def _gather_spans(self, data: Spans, cuts: Sequence[int], what: str) -> Pending:
+        flat, prepared = data.flat, data.prepared
         chunks = prepared.get("gathered chunks", None, self._chunks, flat, cuts, 1)
 
         def pair_up(index: int) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
