@@ -49,27 +49,17 @@ def require_same(control: Control, description: Mapping[str, Any], remedy: str) 
 
 def require_equal(control: Control, digests: Sequence[int], values: Mapping[str, Any], remedy: str) -> None:
     """Raise on every rank, naming the first of the `values` that differs, unless all their digests agree."""
-    if len(set(digests)) > 1:
-        odd, (first, other) = first_two(
-            control, digests, {name: str(value) for name, value in values.items()}
-        )
-        ranks = control.group.ranks
-        raise Disagreement(f"{_difference([first, other], [ranks[0], ranks[odd]])} {remedy}")
-
-
-def first_two(control: Control, digests: Sequence[int], value: Any) -> tuple[int, tuple[Any, Any]]:
-    """The first rank whose digest is not the first's, and both their values. All ranks' might not fit."""
+    if len(set(digests)) == 1:
+        return
     odd = next(rank for rank, other in enumerate(digests) if other != digests[0])
-    everyone = control.exchange(value if control.group.rank in (0, odd) else None, "the other ranks' values")
-    return odd, (everyone[0], everyone[odd])
-
-
-def _difference(everyone: Sequence[Mapping[str, str]], ranks: Sequence[int]) -> str:
-    """A sentence on the first entry in which some rank's description differs from the first rank's."""
-    first = everyone[0]
-    for rank, other in zip(ranks, everyone, strict=True):
-        for name in {**first, **other}:
-            ours, theirs = (values.get(name, "missing") for values in (first, other))
-            if ours != theirs:
-                return f"The ranks differ in {name}: {ours} on rank {ranks[0]}, but {theirs} on rank {rank}."
-    return "The ranks differ in the order of their parameters or options."
+    # Only two ranks send their values, since all ranks' might not fit.
+    texts = {name: str(value) for name, value in values.items()} if control.group.rank in (0, odd) else None
+    everyone, ranks = control.exchange(texts, "the other ranks' values"), control.group.ranks
+    for name in everyone[0] | everyone[odd]:
+        ours, theirs = (everyone[rank].get(name, "missing") for rank in (0, odd))
+        if ours != theirs:
+            raise Disagreement(
+                f"The ranks differ in {name}: {ours} on rank {ranks[0]}, but {theirs} on rank {ranks[odd]}. "
+                f"{remedy}"
+            )
+    raise Disagreement(f"The ranks differ in the order of their parameters or options. {remedy}")

@@ -128,14 +128,11 @@ class Shelf:
         """Around a change of some parameters' state that all ranks make, but each in its own time."""
         if self._responder is not None and (live := self._live[Kind.STATE]()):
             self.keep(self.version(Kind.STATE), copied({name: live[name] for name in names or live}))
-            with (
-                self._changed
-            ):  # The first version stays, since a reader that is behind is most likely there.
+            with self._changed:
+                # The first version stays, since a reader that is behind is most likely there.
                 if (number := self._rewrites - _KEPT_STATES) > 0 and (Kind.STATE, number) in self._kept:
-                    (first, mark), (later, _) = (
-                        self._kept[Kind.STATE, 0],
-                        self._kept.pop((Kind.STATE, number)),
-                    )
+                    first, mark = self._kept[Kind.STATE, 0]
+                    later, _ = self._kept.pop((Kind.STATE, number))
                     self._kept[Kind.STATE, 0] = {**later, **first}, mark
         try:
             yield
