@@ -14,7 +14,7 @@ from distopt.runtime.buckets.flat_params import FlatParams
 from distopt.runtime.buckets.optimizer import BucketOptimizer, Updated
 from distopt.runtime.buckets.reduce_dense import DenseReducer
 from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Unsummed
-from distopt.runtime.buckets.sparse import RowGather, RowReducer
+from distopt.runtime.buckets.sparse import RowReducer, gather_rows
 from distopt.runtime.buckets.store import Weights, own_range
 from distopt.runtime.core import bits, noise
 from distopt.runtime.core.bits import Bits
@@ -218,5 +218,5 @@ class OptimizedBucket(Bucket):
                 if not self.plan.sparse:
                     return self._send(expected or self._expect(what), used, args)
                 if self.specs[0].rows_only:
-                    return RowGather(self.plan, self.flat_params.view(0), grad, transport, what)
+                    return gather_rows(self.plan, self.flat_params.view(0), grad, transport, what)
                 return transport.gather(self.flat_params.flat, self.plan.cuts, what)

@@ -66,10 +66,8 @@ class JointOptimizer(GenericBucketOptimizer):
         grad = grad.to(store.dtype, copy=args.coefficient is not None and not self.may_spoil)
         args.scale(grad)
         with_gradient = [slot for slot in self._held if used >> slot & 1]
-        (travellers, weights), (others, grads) = (
-            self._parts(store.precise_weights(), self._held),
-            self._parts(grad, with_gradient),
-        )
+        travellers, weights = self._parts(store.precise_weights(), self._held)
+        others, grads = self._parts(grad, with_gradient)
         what = f"the whole tensors of {self.specs[0].name}'s bucket in step {args.step}"
         arrive = team.gather(travellers + others, weights + grads, what)
         del grad, grads

@@ -44,6 +44,9 @@ class _Call:
 class KernelBucketOptimizer(BucketOptimizer):
     """With `copies`, the kernel also writes the new weights into those buffers of the other ranks."""
 
+    uses_kernel = True
+    """Only a kernel takes factors and addends in its pass."""
+
     def __init__(
         self,
         store: Store,
@@ -191,13 +194,13 @@ class KernelBucketOptimizer(BucketOptimizer):
         return self._adapt(layerwise, args.step) if layerwise or self._shares_norms else ()
 
     def takes_factors(self, grad: Tensor) -> bool:
-        return grad.dtype != torch.float64
+        return self.uses_kernel and grad.dtype != torch.float64
 
     def forget_gradients(self) -> None:
         self._calls = Prepared()
 
     def takes_addends(self, hyper: Hyperparams, count: int) -> bool:
-        return self._fuses and 2 <= count <= MOST_ADDENDS + 1 and not any(hyper.trusts)
+        return self.uses_kernel and self._fuses and 2 <= count <= MOST_ADDENDS + 1 and not any(hyper.trusts)
 
     def _add_and_update(self, grad: Unsummed, used: Bits, args: UpdateArgs) -> None:
         variant, hyper = (self._begin(used), bool(self.context.chain.observers)), args.hyper

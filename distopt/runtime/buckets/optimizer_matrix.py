@@ -31,13 +31,9 @@ class MatrixStore(RowStore):
 
 
 class MatrixOptimizer(KernelBucketOptimizer):
-    """It keeps the counts and the state as its base does, and uses no kernel."""
+    """It keeps the counts and the state as its base does."""
 
-    def takes_factors(self, grad: Tensor) -> bool:
-        return False
-
-    def takes_addends(self, hyper: Hyperparams, count: int) -> bool:
-        return False
+    uses_kernel = False
 
     def _update(self, grad: Tensor, used: Bits, args: UpdateArgs) -> Iterator[None]:
         self._begin(used)
@@ -54,12 +50,8 @@ class MatrixOptimizer(KernelBucketOptimizer):
 
     def _advance(self, slot: int, grad: Tensor, scaling: Scaling, hyper: Hyperparams) -> Whole:
         """This rank's part of the direction, on the model's device."""
-        store, spec, view, skip = (
-            self.store,
-            self.specs[slot],
-            self.store.adapters[slot].view,
-            scaling.found_inf,
-        )
+        store, spec, skip = self.store, self.specs[slot], scaling.found_inf
+        view = store.adapters[slot].view
         options, column = cast(MuonOptions, hyper.options[spec.group]), store.column(MOMENTUM, slot)
         if options.row_dims(len(spec.shape)) != spec.row_dims:
             raise DistoptError(

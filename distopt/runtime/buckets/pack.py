@@ -120,7 +120,7 @@ class Packer:
 
 
 class PortionPacker(Packer):
-    """For one `Portion` of a bucket that is one tensor."""
+    """For one `Portion` of a bucket that is one tensor. It takes the gradient `ParamAdapter.flat`."""
 
     def __init__(self, plan: BucketPlan, adapters: Sequence[ParamAdapter], portion: Portion) -> None:
         super().__init__(plan, adapters)
@@ -169,11 +169,3 @@ class PortionPacker(Packer):
 
     def zero(self, flat: Tensor, slots: Bits) -> None:
         zero_each([flat] if slots else [])
-
-
-def as_flat(grad: Tensor, adapter: ParamAdapter) -> Tensor:
-    """A gradient as a `PortionPacker` takes it: its reals, in the order of the parameter's memory."""
-    real = as_real(grad.to_dense())
-    if real.stride() != adapter.strides or real.is_neg() or not real.data_ptr():
-        real = adapter.real(real.new_empty(real.numel())).copy_(real)
-    return real.as_strided((real.numel(),), (1,))

@@ -37,6 +37,11 @@ def _require_hooks(params: Sequence[Tensor], nodes: Sequence[Node], specs: Seque
             )
 
 
+def _in_models_order(buckets: Sequence[Bucket]) -> list[tuple[int, str]]:
+    pairs = (pair for bucket in buckets for pair in zip(bucket.plan.slots, bucket.specs, strict=True))
+    return sorted((slot.param, spec.name) for slot, spec in pairs)
+
+
 class Program:
     """Built at `wrap` and by `add_param_group`. Only `order` changes in between, on the model's threads.
 
@@ -81,18 +86,10 @@ class Program:
 
         # Norms are listed in the model's order. One more row stands for all ranks' unshared parameters, and
         # this rank's own follow it.
-        listed = sorted(
-            (slot.param, spec.name)
-            for b in self.order
-            for slot, spec in zip(b.plan.slots, b.specs, strict=True)
-        )
-        own = [
-            (slot.param, spec.name)
-            for b in self.unshared_buckets
-            for slot, spec in zip(b.plan.slots, b.specs, strict=True)
-        ]
+        listed = _in_models_order(self.order)
         self.common_rows = len(listed) + 1
-        listed += [(-1, "a parameter of another stage" if piped else "an unshared parameter"), *sorted(own)]
+        listed += [(-1, "a parameter of another stage" if piped else "an unshared parameter")]
+        listed += _in_models_order(self.unshared_buckets)
         self.norm_names = [name for _, name in listed]
         row_of = {param: row for row, (param, _) in enumerate(listed)}
         self.norm_rows: list[int] = []

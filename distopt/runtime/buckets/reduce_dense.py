@@ -12,7 +12,7 @@ from torch import Tensor
 from distopt._compat.autograd import storage_holders
 from distopt.plan import BucketPlan, Wire, portions_of
 from distopt.runtime.buckets.norms import SquaredNorms
-from distopt.runtime.buckets.pack import Packer, PortionPacker, as_flat
+from distopt.runtime.buckets.pack import Packer, PortionPacker
 from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Unsummed, Use
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
@@ -165,7 +165,7 @@ class DenseReducer(Reducer):
     def _without_pause(self, grads: Sequence[Tensor | None], *arguments: Any) -> Iterator[None]:
         """For an oversized tensor. That way, all such buckets can share one buffer for their sums."""
         if len(self._portions) > 1 and grads[0] is not None:
-            grads = [as_flat(grads[0], self.adapters[0])]
+            grads = [self.adapters[0].flat(grads[0].to_dense())]
         complete(self._summing(grads, *arguments))
         yield from ()
 

@@ -18,7 +18,7 @@ from distopt.runtime.buckets.sparse import held_rows
 from distopt.runtime.buckets.store import Store
 from distopt.runtime.core import bits
 from distopt.runtime.core.bits import Bits
-from distopt.runtime.core.hyperparams import Hyperparams, UpdateArgs
+from distopt.runtime.core.hyperparams import UpdateArgs
 from distopt.runtime.core.params import ParamAdapter
 from distopt.runtime.shard import Extent
 
@@ -80,13 +80,9 @@ class RowStore(Store):
 
 
 class RowWiseOptimizer(KernelBucketOptimizer):
-    """It keeps the counts and the state as its base does, and uses no kernel."""
+    """It keeps the counts and the state as its base does."""
 
-    def takes_factors(self, grad: Tensor) -> bool:
-        return False
-
-    def takes_addends(self, hyper: Hyperparams, count: int) -> bool:
-        return False
+    uses_kernel = False
 
     def _update(self, grad: Tensor, used: Bits, args: UpdateArgs) -> Iterable[None]:
         self._begin(used)

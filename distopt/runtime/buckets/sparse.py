@@ -22,7 +22,7 @@ from distopt.runtime.buckets.reducer import Reducer, ReduceScale, Use
 from distopt.runtime.buckets.store import Store
 from distopt.runtime.core.bits import Bits
 from distopt.runtime.core.hyperparams import UpdateArgs
-from distopt.transport import Pending, Spans, Transport
+from distopt.transport import Later, Pending, Spans, Transport
 
 
 def as_rows(grad: Tensor) -> Tensor:
@@ -186,17 +186,9 @@ class RowOptimizer(KernelBucketOptimizer):
         return ()
 
 
-class RowGather(Pending):
+def gather_rows(plan: BucketPlan, table: Tensor, grad: Tensor, transport: Transport, what: str) -> Pending:
     """Sends the new values of the touched rows from their owners, and writes them into the table."""
-
-    def __init__(
-        self, plan: BucketPlan, table: Tensor, grad: Tensor, transport: Transport, what: str
-    ) -> None:
-        self.table, self.rows = table, grad.indices()[0]
-        self.values = table[self.rows]
-        cuts = [bound * table.shape[1] for bound in _row_cuts(plan, self.rows, table.shape[1])]
-        super().__init__(transport.gather(self.values.view(-1), cuts, what).messages)
-
-    def wait(self) -> None:
-        super().wait()
-        self.table[self.rows] = self.values
+    rows, width = grad.indices()[0], table.shape[1]
+    values, cuts = table[rows], [bound * width for bound in _row_cuts(plan, rows, width)]
+    arrivals = transport.gather(values.view(-1), cuts, what)
+    return Pending([arrivals, Later(lambda: table.index_put_((rows,), values))])

@@ -11,7 +11,6 @@ from distopt.kernels.compact import pack, unpack
 from distopt.plan import MASTER, BucketPlan, ParamSpec
 from distopt.runtime.core.holders import Holders
 from distopt.runtime.core.params import ParamAdapter
-from distopt.runtime.core.tensors import as_real
 from distopt.runtime.shard import SHARD, Extent
 
 Entry = dict[str, Any]
@@ -20,11 +19,7 @@ Entry = dict[str, Any]
 
 def own_range(adapter: ParamAdapter, extent: Extent, whole: Tensor) -> Tensor:
     """The reals of a tensor with the parameter's shape that lie in this extent. It may be a view."""
-    local = as_real(adapter.own_part(whole))
-    if type(local) is not Tensor or local.stride() != adapter.strides:
-        ordered = torch.empty(adapter.shape.numel(), dtype=local.dtype, device=local.device)
-        local = adapter.real(ordered).copy_(local)
-    return local.as_strided([local.numel()], [1])[extent.start : extent.stop]
+    return adapter.flat(adapter.own_part(whole))[extent.start : extent.stop]
 
 
 class Weights:

@@ -12,6 +12,7 @@ from distopt.runtime.core.context import RankContext
 
 Region = tuple[tuple[int, ...], tuple[int, ...]]
 """The index at which a rank's part begins, and its shape."""
+Form = tuple[Sequence[int], torch.dtype]
 _ALIGNMENT = 16
 
 
@@ -42,44 +43,38 @@ class Team:
         # Of several copies, a computer takes the parts from the ranks that make up a whole with it.
         self._beside = [spread.places[one] == spread.places[context.rank] for one in members]
         # NCCL connects at the first use, and holds up the host for that.
-        token = Traveller("", 0, (), torch.uint8)
-        greetings = [[(token, torch.zeros((), dtype=torch.uint8, device=context.device))]] * self.size
-        self._start(greetings, [[(token, ())]] * self.size, "all ranks to connect")()
+        token = torch.zeros((), dtype=torch.uint8, device=context.device)
+        self._start([[token]] * self.size, [[((), token.dtype)]] * self.size, "all ranks to connect")()
 
     def _slices(self, member: int, one: Traveller) -> tuple[slice, ...]:
         origin, shape = self._regions[member][one.name]
         return tuple(slice(at, at + size) for at, size, _ in zip(origin, shape, one.shape, strict=False))
 
-    def _shape(self, member: int, one: Traveller) -> Sequence[int]:
-        return self._regions[member][one.name][1][: len(one.shape)]
+    def _form(self, member: int, one: Traveller) -> Form:
+        return self._regions[member][one.name][1][: len(one.shape)], one.dtype
 
-    def _buffer(
-        self, lists: Sequence[Sequence[tuple[Traveller, Sequence[int]]]]
-    ) -> tuple[Tensor, list[int], list[list[Tensor]]]:
-        """Bytes with room for tensors of these shapes, how many of them are each member's, and the rooms."""
-        sizes = [[math.prod(shape) * one.dtype.itemsize for one, shape in own] for own in lists]
+    def _buffer(self, lists: Sequence[Sequence[Form]]) -> tuple[Tensor, list[int], list[list[Tensor]]]:
+        """Bytes with room for such tensors, how many of them are each member's, and the rooms."""
+        sizes = [[math.prod(shape) * dtype.itemsize for shape, dtype in own] for own in lists]
         padded = [[-(-size // _ALIGNMENT) * _ALIGNMENT for size in own] for own in sizes]
         counts = list(map(sum, padded))
         flat = torch.empty(sum(counts), dtype=torch.uint8, device=self._context.device)
         runs = iter(flat.split([size for own in padded for size in own]) if any(lists) else ())
         rooms = [
             [
-                next(runs)[:size].view(one.dtype).view(tuple(shape))
-                for (one, shape), size in zip(*pair, strict=True)
+                next(runs)[:size].view(dtype).view(tuple(shape))
+                for (shape, dtype), size in zip(*pair, strict=True)
             ]
             for pair in zip(lists, sizes, strict=True)
         ]
         return flat, counts, rooms
 
     def _start(
-        self,
-        leaving: Sequence[Sequence[tuple[Traveller, Tensor]]],
-        arriving: Sequence[Sequence[tuple[Traveller, Sequence[int]]]],
-        what: str,
+        self, leaving: Sequence[Sequence[Tensor]], arriving: Sequence[Sequence[Form]], what: str
     ) -> Callable[[], list[list[Tensor]]]:
-        sent, sent_counts, rooms = self._buffer([[(one, part.shape) for one, part in own] for own in leaving])
+        sent, sent_counts, rooms = self._buffer([[(one.shape, one.dtype) for one in own] for own in leaving])
         for own, places in zip(leaving, rooms, strict=True):
-            for (_, part), place in zip(own, places, strict=True):
+            for part, place in zip(own, places, strict=True):
                 place.copy_(part)
         received, counts, arrived = self._buffer(arriving)
         message = self._transport.exchange(sent, sent_counts, received, counts, what)
@@ -96,9 +91,9 @@ class Team:
     ) -> Callable[[], list[Tensor]]:
         """The result gives the whole tensors that this rank computes, in order."""
         pairs, members = list(zip(travellers, parts, strict=True)), range(self.size)
-        leaving = [[pair for pair in pairs if pair[0].computer == to and self._beside[to]] for to in members]
+        leaving = [[x for one, x in pairs if one.computer == to and self._beside[to]] for to in members]
         own = [one for one in travellers if one.computer == self.rank]
-        arriving = [[(one, self._shape(of, one)) for one in own if self._beside[of]] for of in members]
+        arriving = [[self._form(of, one) for one in own if self._beside[of]] for of in members]
         arrive = self._start(leaving, arriving, what)
 
         def end() -> list[Tensor]:
@@ -117,11 +112,10 @@ class Team:
     ) -> Callable[[], list[Tensor]]:
         """`wholes` are those that this rank computes. The result gives its part of every traveller."""
         own, members = [one for one in travellers if one.computer == self.rank], range(self.size)
-        leaving = [
-            [(one, x[self._slices(to, one)]) for one, x in zip(own, wholes, strict=True)] for to in members
-        ]
+        wholes = [x.to(one.dtype) for one, x in zip(own, wholes, strict=True)]
+        leaving = [[x[self._slices(to, one)] for one, x in zip(own, wholes, strict=True)] for to in members]
         arriving = [
-            [(one, self._shape(self.rank, one)) for one in travellers if one.computer == of] for of in members
+            [self._form(self.rank, one) for one in travellers if one.computer == of] for of in members
         ]
         arrive = self._start(leaving, arriving, what)
 

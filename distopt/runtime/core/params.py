@@ -57,6 +57,14 @@ class ParamAdapter:
     def real(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides)
 
+    def flat(self, local: Tensor) -> Tensor:
+        """The reals of a tensor with the local shape, in the order of the memory. It may be a view."""
+        real = as_real(local)
+        if type(real) is not Tensor or real.stride() != self.strides or real.is_neg() or not real.data_ptr():
+            ordered = torch.empty(self.shape.numel(), dtype=real.dtype, device=real.device)
+            real = self.real(ordered).copy_(real)
+        return real.as_strided([real.numel()], [1])
+
     def view(self, flat: Tensor) -> Tensor:
         return torch.view_as_complex(self.real(flat)) if self.complex else self.real(flat)
 
