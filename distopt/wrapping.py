@@ -261,7 +261,7 @@ class _Setup:
         inventory, planner = together(control, inspect)
         hint = f" {layout.PIPELINE}." if Caller.latest == "wrap()" else ""
         require_same_work(control, inventory, f"Build the same model and optimizer on every rank.{hint}")
-        planner = planner.with_all_findings(control, inventory).after_trials(control, inventory)
+        planner = planner.with_all_findings(control).after_trials(control, inventory)
         return inventory, planner, together(control, lambda: planner.plan(inventory))
 
 

@@ -105,6 +105,14 @@ def test_an_optimizer_of_ones_own(name, build, shown):
     assert report["model"].items() >= (figures | {"optimizer": shown}).items()
 
 
+def test_an_unknown_element_wise_optimizer_under_stage_3(tmp_path):
+    (config := tmp_path / "s.yaml").write_text("sharded: {stage: 3}\nbucket_mb: 0.001")
+    _, text = real_plan(config, lambda model: torch.optim.RMSprop(model.parameters()), 2)
+    assert "on each rank's part of the tensors" in text
+    arguments = ("--world-size=2", f"--model={MODELS}:awkward", "--device=cpu")
+    assert text in explain(config, *arguments, "--optimizer=torch.optim:RMSprop").stdout
+
+
 def test_a_model_far_beyond_this_machine_on_4096_gpus():
     arguments = ("--world-size=4096", "--nproc-per-node=8", "--device=cuda", f"--model={MODELS}:huge")
     model = as_json(SHARDED, *arguments)["model"]

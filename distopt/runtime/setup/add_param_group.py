@@ -36,7 +36,6 @@ def plan_with_group(
                 "add_param_group(group, optimizer=adamw)."
             )
         inventory.add_group(optimizer, group)
-        inventory.run_on_parts(planner.by_element)
         return planner.plan(inventory)
 
     with inventory.undone_on_error():

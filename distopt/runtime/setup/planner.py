@@ -85,17 +85,11 @@ class Planner:
         cut = any(spec.joint or spec.piecewise for _, spec in inventory.members(optimizer))
         return self.chain.policy.in_parts or cut
 
-    def with_all_findings(self, control: Control, inventory: Inventory) -> "Planner":
+    def with_all_findings(self, control: Control) -> "Planner":
         """Collective. All ranks go by what any of their probes has found."""
         everyone = control.exchange(self.habits, "all ranks to try their optimizers") if self.habits else []
         habits = {index: unknown_optimizers.merge([own[index] for own in everyone]) for index in self.habits}
-        planner = replace(self, habits=habits)
-        inventory.run_on_parts(planner.by_element)
-        return planner
-
-    @property
-    def by_element(self) -> set[int]:
-        return {index for index, own in self.habits.items() if own.by_element is not None}
+        return replace(self, habits=habits)
 
     def after_trials(self, control: Control, inventory: Inventory) -> "Planner":
         """Collective. `auto` may take a kernel that needs a trial only on the ranks where it passes."""
@@ -147,6 +141,7 @@ class Planner:
 
     def plan(self, inventory: Inventory) -> Plan:
         """Raises `StrategyError` for a model or an optimizer that the strategy cannot serve."""
+        inventory.run_on_parts({index for index, own in self.habits.items() if own.by_element is not None})
         chain, job, specs = self.chain, self.chain.job, inventory.specs
         workload = Workload(
             specs,
