@@ -277,7 +277,7 @@ def _team_size(spec: ParamSpec, policy: Policy) -> int:
     return len(matrices.team(spec.spread, policy, 0)) if spec.joint and spec.spread else 1
 
 
-def _is_dealt(spec: ParamSpec, policy: Policy) -> bool:
+def is_dealt(spec: ParamSpec, policy: Policy) -> bool:
     """Whether its bucket is made for the work of the ranks, and not only to have a size."""
     return spec.joint or (
         spec.cost > 0 and not (spec.local or spec.place) and _ownership(spec, policy).sharded
@@ -289,7 +289,7 @@ def _dealt(
 ) -> Iterator[tuple[list[int], dict[int, int]]]:
     """The members of such buckets, and their workers: one for each owner and each member of its team."""
     kinds: dict[tuple, list[int]] = defaultdict(list)
-    for index in (index for index in reversed(range(len(specs))) if _is_dealt(specs[index], policy)):
+    for index in (index for index in reversed(range(len(specs))) if is_dealt(specs[index], policy)):
         kinds[specs[index].kind].append(index)
     dealers: dict[tuple, Dealer] = {}
     for members in kinds.values():
@@ -335,7 +335,7 @@ def _members(specs: Sequence[ParamSpec], policy: Policy, setting: Setting) -> It
     for index in reversed(range(len(specs))):
         spec = specs[index]
         size = spec.room * ITEM_BYTES[spec.dtype]
-        if _is_dealt(spec, policy):
+        if is_dealt(spec, policy):
             continue
         if spec.place is not None:
             blocks[spec.place.block].append(index)
@@ -391,10 +391,7 @@ def _bucket(
         loads = [size + burdens.get(specs[index].name, 0) for index, size in sizes.items()]
         owners = dict(zip(members, dealer.deal(loads), strict=True))
         members.sort(key=owners.__getitem__)
-        owned = np.zeros(ownership.owners, np.int64)
-        for index, owner in owners.items():
-            owned[owner] += sizes[index]
-        cuts = Cuts.of(owned)
+        cuts = Cuts.of(np.bincount([*owners.values()], [*sizes.values()], ownership.owners))
     elif first.sparse:
         rows, width = first.shape
         cuts = (dealer if sharded else Dealer([1] * ownership.owners)).cut(rows, width)

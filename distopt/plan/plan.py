@@ -1,14 +1,14 @@
 """The printable plan: what runs where, and what it costs in memory and traffic."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from distopt.fields import format_ranks
 from distopt.plan import matrices
-from distopt.plan.layout import BucketPlan, ParamSpec, Setting, make_buckets
+from distopt.plan.layout import BucketPlan, ParamSpec, Setting, is_dealt, make_buckets
 from distopt.plan.memory import Memory, owned_lengths
 from distopt.plan.ownership import few_owners
 from distopt.plan.policy import Policy
@@ -27,7 +27,6 @@ class Plan:
         setting: Setting,
         ranks: Sequence[int],
         heading: Sequence[str] = (),
-        notes: Callable[["Plan"], list[str]] = lambda _: [],
     ) -> None:
         self._specs = specs
         self._policy, self._ownership = policy, policy.ownership
@@ -35,7 +34,7 @@ class Plan:
         self._ranks = ranks
         self._buckets = make_buckets(specs, policy, setting)
         self._heading = heading
-        self._notes = [*self._spread_notes(), *self._state_notes(), *self._matrix_notes(), *notes(self)]
+        self._notes = [*self._spread_notes(), *self._state_notes(), *self._matrix_notes()]
 
     def _spread_notes(self) -> Iterator[str]:
         for spread, count in Counter(spec.spread for spec in self._specs).items():
@@ -161,9 +160,6 @@ class Plan:
         dense = (bucket for bucket in self._buckets if not (bucket.local or bucket.frozen or bucket.sparse))
         return [bucket for bucket in dense if not (bucket.spread and bucket.spread.averaged)]
 
-    def _numel(self, bucket: BucketPlan) -> int:
-        return sum(slot.stop - slot.start for slot in bucket.slots)
-
     def _owned_names(self) -> dict[int, list[str]]:
         """The parameters that each rank of the first group owns all or a part of."""
         names: dict[int, list[str]] = {rank: [] for rank in range(self._ownership.owners)}
@@ -195,10 +191,7 @@ class Plan:
         if not self._setting.direct:
             transport += f" ({self._setting.backend})"
         size, factor = show_bytes(self._setting.bucket_bytes), self._setting.matrix_factor
-        whole = (
-            self._specs[one.slots[0].param] for one in self._buckets if not (one.sharded or one.computers)
-        )
-        if factor > 1 and any(spec.cost for spec in whole):
+        if factor > 1 and any(s.cost and not (s.place or is_dealt(s, self._policy)) for s in self._specs):
             size += f", or {show_bytes(self._setting.bucket_bytes * factor)} for Muon"
         return [
             f"{len(self._specs)} tensors with {numel:,} elements in {buckets} of about "
@@ -252,7 +245,8 @@ class Plan:
         ddp = 0
         for bucket in self._travelling():
             senders = self._ownership.size - (bucket.spread.count if bucket.spread else 1)
-            ddp += 2 * senders * self._numel(bucket) * ITEM_BYTES[bucket.dtype]
+            numel = sum(slot.stop - slot.start for slot in bucket.slots)
+            ddp += 2 * senders * numel * ITEM_BYTES[bucket.dtype]
         if not ddp:
             if self._policy.split.fsdp:
                 return "Traffic: FSDP sends the weights and the gradients, which these figures leave out."

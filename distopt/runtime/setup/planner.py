@@ -185,16 +185,14 @@ class Planner:
         size = _AUTO_BUCKET_MB.get(self.device.type, _ACCELERATOR_BUCKET_MB) if size == "auto" else size
         ranks = [place.rank for place in job.resolution.places]
         heading = chain.lines(" + ".join(type(optimizer).__name__ for optimizer in inventory.optimizers))
-
-        def all_notes(plan: Plan) -> list[str]:
-            return [*(note for stage in chain.stages for note in stage.notes(plan, workload)), *notes]
-
         widens = all(one.widens for one, _ in chosen)
         setting = Setting(size * 2**20, self.transport, self.backend, widens, factor)
         for index, habits in self.habits.items():
             optimizer, in_parts = inventory.optimizers[index], self.in_parts(inventory, index)
             notes.append(unknown_optimizers.note(optimizer, habits, chain.policy, in_parts))
-        return Plan(specs, chain.policy, setting, ranks, heading, all_notes)
+        plan = Plan(specs, chain.policy, setting, ranks, heading)
+        plan._notes += [*(note for stage in chain.stages for note in stage.notes(plan, workload)), *notes]
+        return plan
 
     def _check_unknown(self, inventory: Inventory) -> None:
         policy, threaded = self.chain.policy, has_thread(self.device, self.backend)
