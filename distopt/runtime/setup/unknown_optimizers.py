@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -14,23 +16,14 @@ VOUCHED = "distopt_independent"
 _WHOLE = "Use a strategy without `sharded` and `overlap`, in which its step() sees all parameters"
 
 
+def _either(one: Any, other: Any) -> Any:
+    return one | other if isinstance(one, frozenset) and other is not None else one or other
+
+
 def merge(everyone: Sequence[Habits]) -> Habits:
-    """What any rank has found."""
-    coupled, in_groups, communicates, draws, unseen, unchecked, no_empty_groups, looks_up, stacked, keys = (
-        zip(*everyone, strict=True)
-    )
-    return Habits(
-        any(coupled),
-        any(in_groups),
-        any(communicates),
-        frozenset().union(*draws),
-        any(unseen),
-        next(filter(None, unchecked), None),
-        any(no_empty_groups),
-        any(looks_up),
-        frozenset().union(*stacked),
-        None if None in keys else frozenset().union(*keys),
-    )
+    """What any rank has found. It runs on parts only if it can on every rank."""
+    merged = Habits._make(reduce(_either, findings) for findings in zip(*everyone, strict=True))
+    return merged._replace(by_element=None) if any(own.by_element is None for own in everyone) else merged
 
 
 def _required_arguments(optimizer: Optimizer) -> list[str]:
