@@ -20,7 +20,6 @@ class Offload(Stage[OffloadBlock]):
     position = 150
     per_rank = ("enabled",)
     shards_gradients = True
-    _on_cpu = False
 
     def shape(self, policy: Policy) -> Policy:
         if not policy.ownership.sharded and not self.job.having("local_sgd"):
@@ -33,7 +32,6 @@ class Offload(Stage[OffloadBlock]):
         return replace(policy, consumers=(*policy.consumers, Consumer(self.key)))
 
     def fit(self, policy: Policy, hardware: Hardware) -> Policy:
-        self._on_cpu = hardware.on_cpu
         if hardware.on_cpu:
             return policy
         policy = replace(policy, residences=tuple(_HOST if block else Residence() for block in self.blocks))
@@ -51,7 +49,7 @@ class Offload(Stage[OffloadBlock]):
             )
 
     def notes(self, plan: Plan, workload: Workload) -> Iterable[str]:
-        if self._on_cpu:
+        if _HOST not in plan._policy.residences:
             yield "The model is on the host already, so `offload` has nothing to move."
             return
         for name in workload.unknown:

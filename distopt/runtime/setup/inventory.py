@@ -20,7 +20,6 @@ from distopt.kernels.interface import is_zero
 from distopt.meta import Chain
 from distopt.meta.stage import ParamGroup
 from distopt.plan import ParamSpec, Spread
-from distopt.runtime.buckets.buffers import Buffers
 from distopt.runtime.buckets.optimizer_attributes import own_methods
 from distopt.runtime.core.params import ParamAdapter
 from distopt.runtime.core.sharing import Sharing, plain_name
@@ -75,9 +74,8 @@ class Inventory:
         """Only a plan is wanted, so the parameters need no values."""
         self.module, self.ddp = unwrap(model)
         self.layout, self._dtensors_at_wrap = layout or Layout(), self._dtensors()
-        self.replaces = replaced_by(
-            p for one in optimizers for group in one.param_groups for p in group["params"]
-        )
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self.replaces = replaced_by(param for group in groups for param in group["params"])
         """Earlier wrappers of the optimizers' parameters. They are closed once all checks have passed."""
         for wrapper in self.replaces:
             wrapper.finish_update()
@@ -86,13 +84,9 @@ class Inventory:
         )
         self.sharing.check(chain.job)
         # One optimizer shares the list itself, and not only the dicts in it.
-        self.groups = optimizers[0].param_groups if len(optimizers) == 1 else []
-        self.owners: list[int] = []
+        self.groups = optimizers[0].param_groups if len(optimizers) == 1 else groups
+        self.owners = [position for position, one in enumerate(optimizers) for _ in one.param_groups]
         """For each group, its optimizer."""
-        for position, optimizer in enumerate(optimizers):
-            self.owners += [position] * len(optimizer.param_groups)
-            if len(optimizers) > 1:
-                self.groups += optimizer.param_groups
         self.params: list[Tensor] = []
         self.adapters: list[ParamAdapter] = []
         self.specs: list[ParamSpec] = []
@@ -170,9 +164,6 @@ class Inventory:
         for name, param in self.shared_parameters().items():
             found.setdefault(self.spread(name, param), {})[name] = local_tensor(param)
         return found
-
-    def shared_buffers(self) -> dict[str, Tensor]:
-        return Buffers(self.module, self.sharing.syncs_buffer).named()
 
     def run_on_parts(self, optimizers: Container[int]) -> None:
         """These treat each element by itself, and so need no other rank's."""

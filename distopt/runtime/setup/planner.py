@@ -98,7 +98,7 @@ class Planner:
             return self
         wanted, usable = self.chain.job.settings[self.rank].kernel, {}
         for dtype, names in self.machines[self.rank].kernels.items():
-            best: str = wanted
+            best = wanted
             on_device = (s for s in inventory.specs if not (s.whole or self._on_host(s)))
             storages = {self._storage(spec) for spec in on_device if spec.dtype == dtype}
             if dtype == "float64":  # Its compact state is refused later.
@@ -123,7 +123,6 @@ class Planner:
 
     def kernel(self, optimizer: Optimizer, spec: ParamSpec) -> Kernel:
         job, dtype = self.chain.job, spec.dtype
-        name: str
         name, own = job.settings[self.rank].kernel, own_kernel(optimizer)
         if "auto" not in (name, own) and name != own:
             message = (

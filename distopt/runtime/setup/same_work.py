@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distopt.meta import Job
-from distopt.runtime.buckets.buffers import describe
+from distopt.runtime.buckets.buffers import Buffers, describe
 from distopt.runtime.core.agreement import require_same, together
 from distopt.runtime.core.hyperparams import comparable
 from distopt.runtime.core.params import ParamAdapter
@@ -33,11 +33,6 @@ def agree_on_strategy(
     return resolution, machines
 
 
-def require_same_work(control: Control, inventory: Inventory, remedy: str) -> None:
-    """Collective. Compares the models and the optimizers."""
-    require_same(control, _describe_work(inventory), remedy)
-
-
 def _describe_strategy(job: Job) -> dict[str, Any]:
     """Each key's value, or its values and who has them, with the line that sets it left out."""
     members: dict[int, list[int]] = {}
@@ -53,7 +48,8 @@ def _describe_strategy(job: Job) -> dict[str, Any]:
     return description
 
 
-def _describe_work(inventory: Inventory) -> dict[str, Any]:
+def require_same_work(control: Control, inventory: Inventory, remedy: str) -> None:
+    """Collective. Compares the models and the optimizers."""
     description: dict[str, Any] = {
         "the use of DDP": inventory.ddp is not None,
         "the optimizer": [type(optimizer).__name__ for optimizer in inventory.optimizers],
@@ -79,5 +75,6 @@ def _describe_work(inventory: Inventory) -> dict[str, Any]:
                 else type(value).__name__
                 for key, value in state.items()
             }
-    buffers = describe(inventory.shared_buffers())
-    return description | buffers | comparable(inventory.groups, lambda name, tensor: tensor.tolist())
+    description |= describe(Buffers(inventory.module, inventory.sharing.syncs_buffer).named())
+    description |= comparable(inventory.groups, lambda name, tensor: tensor.tolist())
+    require_same(control, description, remedy)
