@@ -32,7 +32,7 @@ from distopt.runtime.core import context as rank_context
 from distopt.runtime.core.context import RankContext
 from distopt.runtime.step import updates
 from distopt.transport import p2p, shared
-from tests import places, simulated
+from tests import old_torch, places, simulated
 from tests.places import CPU, CUDA, CUDA_GLOO, LIKE_NCCL, SIMULATED, SIMULATED_GLOO
 
 _context = multiprocessing.get_context("forkserver")
@@ -150,6 +150,7 @@ def _serve(index, size, store, pipe, place):
     if size > 1:
         timeout = timedelta(seconds=TIMEOUT_S)
         dist.init_process_group(backend, f"file://{store}", rank=index, world_size=size, timeout=timeout)
+    old_torch.mend()
     wrapping.Engine = _starting_apart
     rank_context.GRACE_S = 0.2 if place == CUDA else 0  # Tests drop many optimizers.
     _set_sizes(_TINY_SIZES)

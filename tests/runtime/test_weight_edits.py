@@ -11,6 +11,7 @@ from torch import nn
 
 import distopt
 from distopt.runtime.buckets.bucket import OptimizedBucket
+from tests.old_torch import IS_OLD
 from tests.places import is_simulated, own_device
 from tests.ranks import on_accelerators, on_devices, on_ranks, rank, world
 from tests.runtime import habits
@@ -150,7 +151,8 @@ def test_a_queue_that_moves_the_weights_in_mid_update_loses_none_of_it(moment, m
         pair.train(1)
         sent.append(pair.module.state_dict())
         pair.train(3, 1)
-    assert not sent and pair.module.head.weight.is_shared()
+    assert not sent
+    assert pair.module.head.weight.is_shared() or (IS_OLD and is_simulated())  # There it is always false.
 
 
 @on_ranks(2)

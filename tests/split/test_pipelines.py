@@ -10,6 +10,7 @@ from torch.distributed import pipelining
 from torch.nn.parallel import DistributedDataParallel
 
 import distopt
+from tests.old_torch import IS_OLD
 from tests.places import own_device
 from tests.ranks import on_devices, rank
 from tests.runtime.oracle import FAST, OPTIMIZERS, build, everyones, possible_here
@@ -26,6 +27,8 @@ SCHEDULES = {
     "ScheduleInterleavedZeroBubble": [[0, 2], [1, 3]],
     "ScheduleZBVZeroBubble": [[0, 3], [1, 2]],
 }
+in_a_v = pytest.mark.skipif(IS_OLD, reason="this torch sends from a rank to itself, which Gloo cannot")
+V_SHAPED = pytest.param("ScheduleZBVZeroBubble", marks=in_a_v)
 
 
 class Model(nn.Module):
@@ -112,7 +115,7 @@ class Run:
 
 @two_by_two
 @pytest.mark.parametrize("inside", [{}, FAST, ZERO3], ids=["plain", "fast", "zero3"])
-@pytest.mark.parametrize("kind", SCHEDULES)
+@pytest.mark.parametrize("kind", [V_SHAPED if kind in V_SHAPED.values else kind for kind in SCHEDULES])
 def test_it_clips_by_the_norm_of_all_stages(kind, inside):
     Run(kind, inside | CLIP).train()
 
@@ -132,7 +135,7 @@ def test_steps_of_the_schedule_add_up_and_each_has_one_reduction(inside):
 
 @two_by_two
 @pytest.mark.parametrize("inside", [FAST, ZERO3], ids=["fast", "zero3"])
-@pytest.mark.parametrize("kind", ["Schedule1F1B", "ScheduleZBVZeroBubble"])
+@pytest.mark.parametrize("kind", ["Schedule1F1B", V_SHAPED])
 def test_all_stages_have_one_loss_scale_and_skip_together(kind, inside):
     run = Run(kind, inside | CLIP | {"precision": {"loss_scale": {"init": 1024}}}).train(1)
 
@@ -162,6 +165,7 @@ def test_a_request_to_stop_and_a_call_to_clip_reach_all_stages():
         assert run.optimizer.last_step.stop_requested == (step == 0)
 
 
+@in_a_v
 @two_by_two
 def test_a_checkpoint_resumes_under_another_split_or_none(tmp_path):
     root, first = everyones(tmp_path)[0], Run("ScheduleGPipe", FAST, "adamw").train(2)
