@@ -117,6 +117,8 @@ def test_nor_does_one_that_clips_or_has_an_unknown_optimizer(mode):
         optimizer.clip_grad_norm_(0.1)
 
     with pytest.MonkeyPatch.context() as patch:
+        # Lightning sets this. torch's own step() then looks for NVIDIA's library, which leaves garbage.
+        patch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
         held_up(patch)
         assert not (found := garbage_of(lambda: update(model, optimizer, clip))), found
 
