@@ -26,10 +26,9 @@ def has_hooks(param: Tensor) -> bool:
 
 def as_gradient(param: Any, local: Tensor, mixes: bool) -> Tensor:
     """A DTensor like `param` around this very tensor. With `mixes`, it goes into one list with any other."""
-    if mixes or not local.numel():
-        from distopt._compat.mixed_grads import MixableGrad as kind
-    else:
-        from torch.distributed.tensor import DTensor as kind  # type: ignore[assignment]
+    from distopt._compat.mixed_grads import DTensor, EmptyGrad, MixableGrad
+
+    kind: Any = MixableGrad if mixes else DTensor if local.numel() else EmptyGrad
     return kind(local, param._spec, requires_grad=False)
 
 

@@ -1,9 +1,9 @@
-"""The `.grad` of a DTensor, in a model that also has plain parameters, or DTensors on another mesh.
+"""The `.grad` of a DTensor, where torch's clipping or GradScaler would fail on an ordinary one.
 
-torch's clipping and GradScaler pass all gradients to one operator, which takes only those of one mesh. A
-gradient whose shard is empty is of this class too.
+They pass all gradients to one operator, which takes only those of one mesh, and no infinity norm of nothing.
 """
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,34 +19,61 @@ _BY_MESH |= {torch._foreach_zero_, torch._amp_foreach_non_finite_check_and_unsca
 _NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
 
 
-class MixableGrad(DTensor):
-    """In a mixed list, each mesh takes its turn, and norms come back as plain tensors."""
+class EmptyGrad(DTensor):
+    """This rank's shard may be empty. Other ranks have a plain DTensor, so it must add no collective."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _NORMS and 0 < len(args) <= 2 and kwargs.get("dim") is kwargs.get("out") is None:
-                norm = func(_never_empty(args[0], args[1:], kwargs), *args[1:], **kwargs)
-                return cls(local_tensor(norm), norm._spec, requires_grad=False)  # It may be stacked next.
-            if func is torch.stack and args and len(set(map(_mesh, args[0]))) > 1:
-                return func([_whole(one) for one in args[0]], *args[1:], **kwargs)
-            if func not in _BY_MESH or any(isinstance(one, list | tuple) for one in args[1:]):
-                return func(*args, **kwargs)
-            tensors, *rest = args
+            if func in _NORMS and 0 < len(args) <= 2 and kwargs.get("dim") is None:
+                args = _never_empty(args[0], args[1:], kwargs), *args[1:]
+            elif func is torch._foreach_norm:
+                args = [_never_empty(tensor, args[1:], kwargs) for tensor in args[0]], *args[1:]
+            return cls.run(func, args, kwargs)
+
+    @classmethod
+    def run(cls, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(_recast(self, DTensor), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A saved one loads without distopt."""
+        return _recast(self, DTensor).__reduce_ex__(protocol)
+
+
+class MixableGrad(EmptyGrad):
+    """For a model that also has plain parameters, or DTensors on another mesh.
+
+    In a mixed list, each mesh takes its turn, and norms come back as plain tensors.
+    """
+
+    @classmethod
+    def run(cls, func: Any, args: Any, kwargs: Any) -> Any:
+        if func in _NORMS and kwargs.get("out") is None:
+            return _recast(func(*args, **kwargs), cls)  # It may be stacked with others next.
+        if func is torch.stack and args and len(set(map(_mesh, args[0]))) > 1:
+            return func([_whole(one) for one in args[0]], *args[1:], **kwargs)
+        if func not in _BY_MESH or any(isinstance(one, list | tuple) for one in args[1:]):
+            return func(*args, **kwargs)
+        tensors, *rest = args
+        groups: dict[Any, list[int]] = {}
+        for position, tensor in enumerate(tensors):
+            groups.setdefault(_mesh(tensor), []).append(position)
+        if len(groups) == 1:
+            return func(tensors, *rest, **kwargs)
+        results: dict[int, Tensor] = {}
+        for positions in groups.values():
+            own = func([tensors[position] for position in positions], *rest, **kwargs)
             if func is torch._foreach_norm:
-                tensors = [_never_empty(tensor, rest, kwargs) for tensor in tensors]
-            groups: dict[Any, list[int]] = {}
-            for position, tensor in enumerate(tensors):
-                groups.setdefault(_mesh(tensor), []).append(position)
-            if len(groups) == 1:
-                return func(tensors, *rest, **kwargs)
-            results: dict[int, Tensor] = {}
-            for positions in groups.values():
-                own = func([tensors[position] for position in positions], *rest, **kwargs)
-                if func is torch._foreach_norm:
-                    results.update(zip(positions, _whole(torch.stack(own)).unbind(), strict=True))
-            return [results[position] for position in sorted(results)] if results else None
+                results.update(zip(positions, _whole(torch.stack(own)).unbind(), strict=True))
+        return [results[position] for position in sorted(results)] if results else None
+
+
+def _recast(tensor: Any, kind: Any) -> Any:
+    return kind(local_tensor(tensor), tensor._spec, requires_grad=False)
 
 
 def _mesh(tensor: Tensor) -> Any:
@@ -66,4 +93,5 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+allow_foreach(EmptyGrad)
 allow_foreach(MixableGrad)

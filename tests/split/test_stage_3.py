@@ -1,6 +1,7 @@
 """`sharded: {stage: 3}` puts a whole model under FSDP2, and it trains as in one process."""
 
 import copy
+import io
 import time
 
 import pytest
@@ -116,6 +117,18 @@ def test_each_spelling_of_a_norm_takes_an_empty_shard(order):
     assert everyones(len(grad.to_local())) == [1, 1, 0]
     for norm in (grad.norm(order), torch.norm(grad, p=order), torch.linalg.vector_norm(grad, ord=order)):
         torch.testing.assert_close(whole(norm).cpu(), expected.cpu().norm(order))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("scale", ["trained", "frozen"])
+def test_a_gradients_norm_is_copied_and_saved_as_a_plain_dtensor(scale):
+    run = Run(change=lambda model: (lora(model), model.scale.requires_grad_(scale == "trained"))).wrap()
+    loss_of(run.model, rank()).backward()
+    norm = run.model.layers[0].up.low[0].weight.grad.norm()
+    torch.save(norm, file := io.BytesIO())
+    for other in (copy.deepcopy(norm), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert type(other) is DTensor and torch.equal(other.to_local(), norm.to_local())
+    assert b"distopt." not in file.getvalue()  # It names none of our modules.
 
 
 @on_ranks(1)
